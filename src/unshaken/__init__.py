@@ -1,0 +1,71 @@
+"""Train adversarially robust image classifiers, and measure them, quickly and truthfully."""
+
+from typing import TYPE_CHECKING, Any
+
+from unshaken.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from unshaken.evaluation.api import attack, evaluate
+    from unshaken.evaluation.masking import masking_curves
+    from unshaken.evaluation.result import Evaluation
+    from unshaken.models import Standardise
+    from unshaken.reports import report
+    from unshaken.runs import load
+    from unshaken.threat import Threat
+    from unshaken.training import parts
+    from unshaken.training.api import resume, train
+    from unshaken.training.loop import Run
+    from unshaken.training.method import Method
+    from unshaken.training.presets import method
+    from unshaken.training.trainer import Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Evaluation",
+    "InputError",
+    "Method",
+    "Run",
+    "Standardise",
+    "Threat",
+    "Trainer",
+    "TrainingError",
+    "attack",
+    "evaluate",
+    "load",
+    "masking_curves",
+    "method",
+    "parts",
+    "report",
+    "resume",
+    "train",
+]
+
+# Imported on first use, so that `unshaken --help` need not wait for PyTorch.
+_HOMES = {
+    "Evaluation": "evaluation.result",
+    "Method": "training.method",
+    "Run": "training.loop",
+    "Standardise": "models",
+    "Threat": "threat",
+    "Trainer": "training.trainer",
+    "attack": "evaluation.api",
+    "evaluate": "evaluation.api",
+    "load": "runs",
+    "masking_curves": "evaluation.masking",
+    "method": "training.presets",
+    "parts": "training",
+    "report": "reports",
+    "resume": "training.api",
+    "train": "training.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'unshaken' has no attribute {name!r}")
+    return getattr(__import__(f"unshaken.{_HOMES[name]}", fromlist=[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Attacks: one gradient loop, and searches that need no gradient."""

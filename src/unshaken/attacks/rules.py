@@ -1,0 +1,96 @@
+"""Ways to step along a gradient. Sizes are in budgets, so 0.25 means eps / 4."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from unshaken.attacks.gradient import Rule
+from unshaken.threat import Region, per_image
+
+
+def projected(region: Region, sizes: Sequence[float]) -> Rule:
+    """PGD's rule: the norm's steepest direction, then a projection."""
+    return lambda points, _, gradient, step: region.step(points, gradient, sizes[step])
+
+
+def frank_wolfe(region: Region, shares: Sequence[float]) -> Rule:
+    """Move a share of the way to the point of the ball that the gradient favours."""
+
+    def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
+        vertex = region.centre + region.threat.eps * region.threat.direction(gradient)
+        return region.project(points.lerp(vertex, shares[step]))
+
+    return rule
+
+
+def adam(region: Region, lr: float) -> Rule:
+    """Adam on the pixels, then a projection. `lr` is in pixel units."""
+    position = region.centre.clone()
+    optimiser = torch.optim.Adam([position], lr=lr, maximize=True)
+
+    def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
+        position.copy_(points).grad = gradient
+        optimiser.step()
+        return region.project(position)
+
+    return rule
+
+
+class SelfTuning:
+    """APGD's rule (Croce and Hein, 2020, algorithm 1).
+
+    Each image starts with steps of two budgets. At checkpoints that come ever sooner, an image
+    that has stopped improving halves its step and returns to its best point.
+    """
+
+    def __init__(self, region: Region, steps: int) -> None:
+        self.region = region
+        self.checkpoints = _checkpoints(steps)
+        count = len(region.centre)
+        self.size = region.centre.new_full((count,), 2 * region.threat.eps)
+        self.best = self.best_at_check = region.centre.new_full((count,), -math.inf)
+        self.last_values = region.centre.new_full((count,), math.inf)
+        self.rises = torch.zeros_like(self.size)
+        self.just_halved = torch.ones_like(self.size, dtype=torch.bool)
+        self.best_points = self.best_gradient = self.previous = region.centre
+
+    def __call__(self, points: Tensor, values: Tensor, gradient: Tensor, step: int) -> Tensor:
+        better = per_image(values > self.best)
+        self.best = torch.maximum(values, self.best)
+        self.best_points = points.where(better, self.best_points)
+        self.best_gradient = gradient.where(better, self.best_gradient)
+        self.rises += values > self.last_values
+        self.last_values = values
+        if step in self.checkpoints:
+            stuck = per_image(self._halve_stuck(self.checkpoints[step]))
+            points = self.best_points.where(stuck, points)
+            gradient = self.best_gradient.where(stuck, gradient)
+
+        stride = per_image(self.size) * self.region.threat.direction(gradient)
+        ahead = self.region.project(points + stride)
+        if step > 0:
+            ahead = self.region.project(ahead.lerp(2 * points - self.previous, 0.25))
+        self.previous = points
+        return ahead
+
+    def _halve_stuck(self, window: int) -> Tensor:
+        no_record = ~self.just_halved & (self.best <= self.best_at_check)
+        self.just_halved = (self.rises <= 0.75 * window) | no_record
+        self.size = torch.where(self.just_halved, self.size / 2, self.size)
+        self.best_at_check = self.best
+        self.rises.zero_()
+        return self.just_halved
+
+
+def _checkpoints(steps: int) -> dict[int, int]:
+    """Each checkpoint's step, and the number of steps since the one before."""
+    windows: dict[int, int] = {}
+    step, percent = 0, 22
+    while step < steps:
+        window = max(1, steps * percent // 100)
+        step += window
+        windows[step] = window
+        percent = max(percent - 3, 6)
+    return windows

@@ -1,0 +1,152 @@
+"""Check tensors and arrays, and bring them to one layout."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unshaken.data.images import Images, block_size
+from unshaken.data.spool import Spool
+from unshaken.errors import InputError
+
+ROUNDING = 1e-5  # how far outside [0, 1] arithmetic may leave a pixel
+MAX_SIDE = 4096
+MAX_CLASSES = 100_000
+
+
+def from_arrays(pixels: Any, labels: Any) -> Images:
+    """Shares memory with `pixels` where it can, and never writes to it."""
+    labels = read_labels(labels)
+    return _paired(read_pixels(pixels, single=len(labels) == 1), labels)
+
+
+def from_blocks(blocks: Iterable[Any], labels: Iterable[Any]) -> Images:
+    """Images that arrive a block at a time, kept in bounded memory. `labels` is read last."""
+    spool = None
+    for block in blocks:
+        pixels = read_pixels(block, offset=len(spool or ()))
+        pixels = pixels.float() if pixels.is_floating_point() else pixels
+        if spool is None:
+            spool = Spool(tuple(pixels.shape[1:]), pixels.dtype)
+        if (pixels.shape[1:], pixels.dtype) != (spool.shape[1:], spool.dtype):
+            raise mixed_images(len(spool))
+        spool.append(pixels)
+    if spool is None:
+        raise InputError("The data holds no images.")
+    return _paired(spool, read_labels(np.concatenate(list(labels))))
+
+
+def mixed_images(near: int) -> InputError:
+    return InputError(
+        f"The images differ in size or type, from about number {near} on. Resize them to one size."
+    )
+
+
+def read_pixels(array: Any, single: bool = False, offset: int = 0) -> Tensor:
+    pixels = _as_tensor(array, "images")
+    if single and pixels.ndim in (2, 3) and len(pixels) != 1:
+        pixels = pixels[None]
+    if pixels.ndim not in (3, 4) or not pixels.numel():
+        raise InputError(
+            f"The images have shape {tuple(pixels.shape)}. Pass one or more, as count x channels x "
+            "height x width, count x height x width x channels, or count x height x width."
+        )
+    pixels = pixels[:, None] if pixels.ndim == 3 else pixels
+    if _channels_come_last(pixels.shape, from_torch=isinstance(array, Tensor)):
+        pixels = pixels.permute(0, 3, 1, 2)
+    if max(pixels.shape[2:]) > MAX_SIDE:
+        raise InputError(
+            f"An image side is over the limit of {MAX_SIDE} pixels. Resize the images."
+        )
+    if pixels.dtype != torch.uint8:
+        _check_floats(pixels, offset)
+    return pixels
+
+
+def read_labels(array: Any) -> Tensor:
+    labels = _as_tensor(array, "labels").cpu()
+    if labels.ndim == 2 and labels.shape[1] > 1 and _is_one_hot(labels):
+        labels = labels.byte().argmax(1)
+    elif labels.ndim == 0 or labels.shape[1:] == (1,):
+        labels = labels.reshape(-1)
+    if labels.ndim != 1:
+        raise InputError(
+            f"The labels have shape {tuple(labels.shape)}. Pass (images, labels), with one class "
+            "number or one one-hot row per image."
+        )
+    values = labels.double()
+    bad = ~((values >= 0) & (values < MAX_CLASSES) & (values == values.round()))
+    if bad.any():
+        row = int(bad.nonzero()[0])
+        raise InputError(
+            f"Label {values[row]:g} (image {row}) is not a class number. "
+            f"Use whole numbers from 0, below {MAX_CLASSES:,}."
+        )
+    return values.long()
+
+
+def _paired(pixels: Tensor | Spool, labels: Tensor) -> Images:
+    if len(pixels) != len(labels):
+        raise InputError(f"There are {len(pixels)} images but {len(labels)} labels. Pass one each.")
+    return Images(pixels, labels)
+
+
+def _as_tensor(array: Any, what: str) -> Tensor:
+    if isinstance(array, Tensor):
+        return array.detach()
+    try:
+        values = np.asarray(array)
+        if not values.dtype.isnative or min(values.strides, default=0) < 0:
+            values = values.astype(values.dtype.newbyteorder("="), order="C")
+        with warnings.catch_warnings(action="ignore"):  # about read-only arrays, which stay so
+            return torch.from_numpy(values)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"The {what} must be a tensor or an array of numbers, all of one shape."
+        ) from None
+
+
+def _is_one_hot(labels: Tensor) -> bool:
+    return bool(((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all())
+
+
+def _channels_come_last(shape: torch.Size, from_torch: bool) -> bool:
+    first, last = shape[1], shape[3]
+    if first in (1, 3) and last in (1, 3) and not from_torch:
+        raise InputError(
+            f"In shape {tuple(shape)}, the channels could come first or last. "
+            "Pass a torch tensor with the channels first."
+        )
+    return first not in (1, 3) and (last in (1, 3) or last <= 4 < first)
+
+
+def _check_floats(pixels: Tensor, offset: int) -> None:
+    if not pixels.is_floating_point():
+        raise InputError(
+            f"The pixels are {str(pixels.dtype).removeprefix('torch.')}, whose range is unclear. "
+            "Convert them to uint8 (0 to 255) or to floats (0 to 1)."
+        )
+    size = block_size(tuple(pixels.shape[1:]))
+    extremes = [torch.stack(block.aminmax()) for block in pixels.split(size)]
+    low, high = (float(value) for value in torch.stack(extremes).aminmax())
+    if low >= -ROUNDING and high <= 1 + ROUNDING:
+        return
+    if len(broken := (~pixels.isfinite()).flatten(1).any(1).nonzero()):
+        raise InputError(
+            f"Image {offset + int(broken[0])} has a NaN or infinite pixel. Repair or remove it."
+        )
+    if low < -ROUNDING:
+        fix = (
+            "They look standardised. Pass the raw images, and make standardisation the model's "
+            "first layer: nn.Sequential(unshaken.Standardise(mean, std), model)."
+        )
+    elif high > 2:
+        fix = "If they run to 255, divide them by 255 or convert them to uint8."
+    else:
+        fix = "Clamp or rescale them."
+    raise InputError(
+        f"Pixels must lie in [0, 1], but these run from {low:.6g} to {high:.6g}. {fix}"
+    )

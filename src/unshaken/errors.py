@@ -1,0 +1,34 @@
+"""The errors that users are meant to see, and the wording they share."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class InputError(ValueError):
+    """A mistake in what the caller passed. The message names the cause and the fix."""
+
+
+class TrainingError(RuntimeError):
+    """Training could not go on. The message says what was kept."""
+
+    def __init__(self, message: str, run: Any = None) -> None:
+        super().__init__(message)
+        self.run = run
+        """The `Run` up to its last good epoch, if there was one."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest match if there is one."""
+    names = list(known)
+    near = get_close_matches(str(name).lower(), names, n=1)
+    advice = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(names)}."
+    return InputError(f"Unknown {kind} {name!r}. {advice}")
+
+
+def choose(kind: str, name: object, options: Mapping[str, T]) -> T:
+    if not isinstance(name, str) or name not in options:
+        raise unknown(kind, name, options)
+    return options[name]

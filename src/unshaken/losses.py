@@ -1,0 +1,61 @@
+"""Functions of logits that attacks climb and methods descend."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NUCLEAR_GROUP = 64  # the batch size that NuAT's weights were tuned for
+
+
+def pick(values: Tensor, classes: Tensor) -> Tensor:
+    """Each row's value at its own class."""
+    return values.gather(1, classes[:, None]).squeeze(1)
+
+
+def without(values: Tensor, classes: Tensor) -> Tensor:
+    """Each row with its own class ruled out of any maximum."""
+    return values.scatter(1, classes[:, None], -math.inf)
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """Per image, the true class's lead over the best other. Negative when misclassified."""
+    return pick(logits, labels) - without(logits, labels).amax(1)
+
+
+def misclassified(logits: Tensor, labels: Tensor) -> Tensor:
+    """Per image. An output with a NaN predicts nothing, so it is wrong."""
+    top, predictions = logits.max(1)
+    return (predictions != labels) | top.isnan()
+
+
+def kl_divergence(logits: Tensor, reference: Tensor) -> Tensor:
+    """Per image, KL(softmax(reference) || softmax(logits)), in log space so that it is finite."""
+    log_p, log_q = F.log_softmax(reference, 1), F.log_softmax(logits, 1)
+    return (log_p.exp() * (log_p - log_q)).sum(1)
+
+
+def squared_distance(logits: Tensor, reference: Tensor) -> Tensor:
+    """Per image, the squared Euclidean distance between the two softmaxes."""
+    return (logits.softmax(1) - reference.softmax(1)).square().sum(1)
+
+
+def nuclear_norm(logits: Tensor, reference: Tensor) -> Tensor:
+    """The nuclear norms of the difference in groups of 64 images, summed, over the batch size."""
+    difference = logits - reference
+    difference = difference.to(torch.promote_types(difference.dtype, torch.float32))
+    # SVD raises on a NaN. Hide it there and add it back, so that divergence shows in the loss.
+    finite = difference.nan_to_num(0.0, 0.0, 0.0)
+    poison = (difference - finite).detach().sum()
+    padded = F.pad(finite, (0, 0, 0, -len(finite) % NUCLEAR_GROUP))
+    values = torch.linalg.svdvals(padded.reshape(-1, NUCLEAR_GROUP, padded.shape[1]))
+    # A singular value of zero has no direction of its own: let it pass no gradient.
+    real = values > values[:, :1] * 8 * torch.finfo(values.dtype).eps
+    return ((values * real).sum() + poison) / len(difference)
+
+
+def nearly_one_class(predictions: Tensor, labels: Tensor) -> bool:
+    """Whether the predictions leave their commonest class far less often than the labels do."""
+    predicted, labelled = (len(each) - int(each.bincount().max()) for each in (predictions, labels))
+    return 5 * predicted < labelled

@@ -1,0 +1,83 @@
+"""The networks that have a name."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import nn
+
+from unshaken.errors import InputError, choose
+from unshaken.models import plain, residual
+from unshaken.models.layers import Shape
+
+Builder = Callable[[Shape, int], nn.Module]
+MAX_DEPTH, MAX_WIDEN = 124, 32
+
+
+def _torchvision(name: str, shape: Shape, classes: int) -> nn.Module:
+    from torchvision.models import get_model
+
+    if shape[0] != 3:
+        raise InputError("The ImageNet networks take colour images. Use small-cnn or resnet18.")
+    return get_model(name, weights=None, num_classes=classes)
+
+
+def _wide_resnet(depth: int, widen: int, nuat: bool = False) -> Builder:
+    if depth % 6 != 4 or not 10 <= depth <= MAX_DEPTH or not 1 <= widen <= MAX_WIDEN:
+        raise InputError(
+            f"In wrn-DEPTH-WIDTH, the depth is 10, 16, 22 and so on up to {MAX_DEPTH}, "
+            f"and the width runs from 1 to {MAX_WIDEN}."
+        )
+    return partial(residual.wide_resnet, depth=depth, widen=widen, nuat=nuat)
+
+
+ARCHITECTURES: dict[str, tuple[Builder, str]] = {
+    "small-cnn": (plain.small_cnn, "a few strided convolutions; the default on a CPU"),
+    "m-lenet": (plain.m_lenet, "the NuAT paper's MNIST network"),
+    "bb-mnist": (plain.bb_mnist, "a source of transfer attacks on MNIST"),
+    "vgg11": (plain.vgg11, "VGG11 with BatchNorm, for small images"),
+    "resnet18": (residual.resnet18, "ResNet-18 for small images"),
+    "preact-resnet18": (residual.preact_resnet18, "the same, with pre-activation blocks"),
+    "resnet18-nuat": (partial(residual.resnet18, nuat=True), "ResNet-18 as in NuAT's code"),
+    "wrn-34-10": (_wide_resnet(34, 10), "Wide ResNet; any wrn-DEPTH-WIDTH works"),
+    "wrn-34-10-nuat": (_wide_resnet(34, 10, nuat=True), "Wide ResNet as in NuAT's code"),
+    "alexnet": (partial(_torchvision, "alexnet"), "AlexNet, for ImageNet-sized images"),
+    **{
+        f"imagenet-resnet{depth}": (
+            partial(_torchvision, f"resnet{depth}"),
+            f"ResNet-{depth}, for ImageNet-sized images",
+        )
+        for depth in (18, 34, 50)
+    },
+}
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "leaky-relu": nn.LeakyReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "mish": nn.Mish,
+    "softplus": nn.Softplus,
+}
+
+
+def build(name: str, shape: Shape, classes: int, activation: str = "relu") -> nn.Module:
+    """A newly initialised network for images of this shape."""
+    if wide := re.fullmatch(r"wrn-(\d+)-(\d+)(-nuat)?", name):
+        builder = _wide_resnet(int(wide[1]), int(wide[2]), nuat=bool(wide[3]))
+    else:
+        builder, _ = choose("model", name, ARCHITECTURES)
+    replacement = choose("activation", activation, ACTIVATIONS)
+    network = builder(tuple(shape), classes)
+    for path, layer in list(network.named_modules()):
+        if isinstance(layer, nn.ReLU):
+            network.set_submodule(path, replacement())
+    return network
+
+
+def usual_model(shape: Shape, device: torch.device) -> str:
+    if device.type == "cpu":
+        return "small-cnn"
+    return "imagenet-resnet18" if shape[0] == 3 and max(shape[1:]) > 64 else "resnet18"

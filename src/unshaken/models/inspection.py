@@ -1,0 +1,38 @@
+"""Facts about any model."""
+
+import hashlib
+
+import torch
+from torch import Tensor, nn
+
+from unshaken.errors import InputError
+from unshaken.runtime import Runtime, evaluation_mode
+
+
+def count_classes(model: nn.Module, example: Tensor) -> int:
+    """Also proves, before any long work, that the model takes these images."""
+    try:
+        with evaluation_mode(model), torch.no_grad():
+            return Runtime(example.device).forward(model, example.clone()).shape[1]
+    except (RuntimeError, AssertionError) as error:
+        shape = " x ".join(map(str, example.shape[1:]))
+        detail = str(error).partition("\n")[0]
+        raise InputError(
+            f"The model cannot take images of {shape} (channels x height x width): {detail}. "
+            "Use a model that fits the images, or resize them."
+        ) from None
+
+
+def parameter_type(model: nn.Module) -> torch.dtype:
+    """float64 for a model that is kept in it, and otherwise float32."""
+    double = any(tensor.dtype == torch.float64 for tensor in model.parameters())
+    return torch.float64 if double else torch.float32
+
+
+def digest(model: nn.Module) -> str:
+    """SHA-256 of the model's printed structure, weights and buffers."""
+    digest = hashlib.sha256(str(model).encode())
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        digest.update(f"{name}{tuple(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

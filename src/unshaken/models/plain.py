@@ -1,0 +1,49 @@
+"""Networks without skip connections."""
+
+import math
+
+from torch import nn
+
+from unshaken.models.layers import Shape, conv_norm, pooled_classifier
+
+
+def small_cnn(shape: Shape, classes: int) -> nn.Module:
+    """Quick on a CPU: strided convolutions down to at most 8 x 8, one more, and a hidden layer."""
+    inputs, height, width = shape
+    layers: list[nn.Module] = []
+    while not layers or max(height, width) > 8:
+        outputs = 64 if layers else 32
+        layers += [*conv_norm(inputs, outputs, stride=2), nn.ReLU()]
+        inputs, height, width = outputs, math.ceil(height / 2), math.ceil(width / 2)
+    layers += [*conv_norm(inputs, 64), nn.ReLU(), nn.Flatten()]
+    hidden = [nn.Linear(64 * height * width, 128), nn.ReLU()]
+    return nn.Sequential(*layers, *hidden, nn.Linear(128, classes))
+
+
+def m_lenet(shape: Shape, classes: int) -> nn.Module:
+    channels, height, width = shape
+    layers: list[nn.Module] = []
+    for inputs, outputs in (channels, 32), (32, 64):
+        layers += [nn.Conv2d(inputs, outputs, 5, padding=2), nn.ReLU()]
+        layers += [nn.Conv2d(outputs, outputs, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
+    hidden = [nn.Flatten(), nn.Linear(64 * (height // 4) * (width // 4), 512), nn.ReLU()]
+    return nn.Sequential(*layers, *hidden, nn.Linear(512, classes))
+
+
+def bb_mnist(shape: Shape, classes: int) -> nn.Module:
+    channels, height, width = shape
+    convs = [nn.Conv2d(channels, 64, 5), nn.ReLU(), nn.Conv2d(64, 64, 5), nn.ReLU()]
+    features = 64 * max(1, height - 8) * max(1, width - 8)
+    hidden = [nn.Dropout(0.25), nn.Flatten(), nn.Linear(features, 128), nn.ReLU()]
+    return nn.Sequential(*convs, *hidden, nn.Dropout(0.5), nn.Linear(128, classes))
+
+
+def vgg11(shape: Shape, classes: int) -> nn.Module:
+    inputs = shape[0]
+    layers: list[nn.Module] = []
+    for stage in (64,), (128,), (256, 256), (512, 512), (512, 512):
+        for outputs in stage:
+            layers += [*conv_norm(inputs, outputs), nn.ReLU()]
+            inputs = outputs
+        layers.append(nn.MaxPool2d(2, ceil_mode=True))  # rounding up lets 28 x 28 images through
+    return nn.Sequential(*layers, *pooled_classifier(512, classes))

@@ -1,0 +1,57 @@
+"""What a long call tells the person waiting. It all goes to stderr."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+SECONDS_BETWEEN_LOG_LINES = 10
+
+
+class Display:
+    """A bar on a terminal, plain lines in a log, or nothing."""
+
+    def __init__(self, shown: bool = True) -> None:
+        self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True, emoji=False)
+
+    @contextmanager
+    def task(self, title: str, done: float = 0.0) -> Iterator[Callable[[float], None]]:
+        """Yields a function to call with the share of the work that is done."""
+        start = last_shown = time.monotonic()
+        live = self._console.is_terminal and not self._console.quiet
+        bar = Progress(
+            *(TextColumn(title), BarColumn(), TaskProgressColumn()),
+            TextColumn("{task.description}"),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            disable=not live,
+        )
+        task = bar.add_task("", total=1, completed=done)
+
+        def advance(share: float) -> None:
+            nonlocal last_shown
+            now = time.monotonic()
+            if now - last_shown < (0.25 if live else SECONDS_BETWEEN_LOG_LINES) or share <= done:
+                return
+            last_shown = now
+            left = f"{duration((now - start) * (1 - share) / (share - done))} left"
+            if live:
+                bar.update(task, completed=share, description=left, refresh=True)
+            else:
+                self.say(f"{title}: {share:.0%}, {left}")
+
+        with bar:
+            yield advance
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,104 @@
+"""The settings of a run, and the YAML that holds them."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, model_validator
+
+from unshaken.errors import InputError
+from unshaken.settings import Count, Positive, Seed, Settings
+from unshaken.threat import parse_eps
+
+FORMAT = 1
+MAX_CONFIG_BYTES = 2**18
+MAX_CONFIG_VALUES = 20_000  # after aliases are expanded
+
+HoldOut = Annotated[Count | Annotated[float, Field(gt=0, lt=1)], Field(union_mode="left_to_right")]
+"""A number of images, or a share of them."""
+
+
+class Config(Settings):
+    """None means "choose for me". In a saved config, a model or data of None was a Python object."""
+
+    format: Literal[1] = 1
+    model: str | None = None
+    activation: str | None = None
+    weights: str | None = None
+    data: str | None = "sample"
+    val: HoldOut | str | None = None
+    test: HoldOut | None = None
+    augment: str | None = None
+    eps: Annotated[float, BeforeValidator(parse_eps)] | None = None
+    norm: str = "linf"
+    method: str = "fast"
+    epochs: Count | None = None
+    minutes: Positive | None = None
+    batch_size: Count | None = None
+    lr: Positive | None = None
+    select_on: Literal["val", "test"] = "val"
+    seed: Seed = 0
+    device: str = "auto"
+    precision: str = "auto"
+    suite: str = "standard"
+    parts: dict[str, Any] = Field(default_factory=dict)
+    """Changes to the method's parts. A saved config spells all of them out."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs and self.minutes:
+            raise InputError("epochs and minutes both set the run's length. Give only one.")
+        return self
+
+    def as_yaml(self) -> str:
+        return yaml.safe_dump(
+            self.model_dump(mode="json"), sort_keys=False, default_flow_style=None, width=100
+        )
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML would silently keep the last of two equal keys."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                line = key.start_mark.line + 1
+                raise InputError(f"{key.value!r} is set again in line {line}. Keep only one.")
+            seen.add(str(key.value) if isinstance(key, yaml.ScalarNode) else id(key))
+        return super().construct_mapping(node, deep)
+
+
+def read_config(file: str | PathLike[str]) -> dict[str, Any]:
+    """The keys that a YAML file sets, not yet validated."""
+    path = Path(file)
+    try:
+        with path.open("rb") as stream:
+            text = stream.read(MAX_CONFIG_BYTES + 1)
+        if len(text) > MAX_CONFIG_BYTES:
+            raise InputError(f"it is over the limit of {MAX_CONFIG_BYTES // 1024} KiB.")
+        values = yaml.load(text, _Loader)
+        _check_size(values)
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({error.strerror}). Check its path.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path} must hold lines of `key: value`, such as `epochs: 5`.")
+    values = {str(key): value for key, value in (values or {}).items()}
+    if values.get("format", FORMAT) != FORMAT:
+        raise InputError(
+            f"{path} has format {values['format']}, and this release reads format {FORMAT}. "
+            "Upgrade unshaken."
+        )
+    return values
+
+
+def _check_size(root: object) -> None:
+    pending = [root]
+    for _ in range(MAX_CONFIG_VALUES):
+        if not pending:
+            return
+        if isinstance(value := pending.pop(), dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+    raise InputError(f"it is over the limit of {MAX_CONFIG_VALUES:,} values.")

@@ -1,0 +1,122 @@
+"""Writing that a crash cannot leave half done, in formats that hold no code."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import safetensors.torch
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from unshaken.errors import InputError
+
+LOCK = ".lock"
+UNFINISHED = ".unfinished"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole."""
+    temporary = path.with_name(path.name + UNFINISHED)
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write(path: Path, content: bytes | str) -> None:
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, value: object) -> None:
+    write(path, json.dumps(value, allow_nan=False) + "\n")
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]], columns: Iterable[str]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(columns))
+    writer.writeheader()
+    writer.writerows(rows)
+    write(path, text.getvalue())
+
+
+def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies that later training cannot change, in the plain layout."""
+    layout = torch.contiguous_format
+    return {k: v.detach().to("cpu", copy=True, memory_format=layout) for k, v in tensors.items()}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: str) -> None:
+    write(path, safetensors.torch.save(snapshot(tensors), notes or None))
+
+
+def write_tree(path: Path, tree: Mapping[str, Any]) -> None:
+    """Nested dicts and lists of tensors and plain values, as one safetensors file."""
+    tensors: dict[str, Tensor] = {}
+
+    def set_aside(tensor: Tensor) -> dict[str, str]:
+        tensors[key := str(len(tensors))] = tensor
+        return {"$tensor": key}
+
+    outline = json.dumps(tree, default=set_aside)
+    write_tensors(path, tensors, tree=outline)
+
+
+def read_tree(path: Path) -> dict[str, Any]:
+    with reading(path), safetensors.safe_open(path, "pt") as file:
+
+        def put_back(node: dict[str, Any]) -> Any:
+            return file.get_tensor(node["$tensor"]).clone() if "$tensor" in node else node
+
+        return json.loads(file.metadata()["tree"], object_hook=put_back)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). Restore it.") from None
+
+
+def contents(folder: Path) -> set[str]:
+    """What a folder holds, apart from what an interrupted write of ours leaves behind."""
+    names = (entry.name for entry in folder.iterdir()) if folder.is_dir() else ()
+    return {name for name in names if name != LOCK and not name.endswith(UNFINISHED)}
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Create the folder, and keep other processes from writing to it."""
+    lock = FileLock(folder / LOCK, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"{folder} is in use by another process. Wait for it, or choose another folder."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot use {folder} as a folder ({error.strerror}). Choose another."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,15 @@
+"""Where and how passes run: device, precision, memory layout, modes and randomness."""
+
+from unshaken.runtime.hardware import Runtime, pick_device
+from unshaken.runtime.isolation import evaluation_mode, isolated, random_state, set_random_state
+from unshaken.runtime.network import Network
+
+__all__ = [
+    "Network",
+    "Runtime",
+    "evaluation_mode",
+    "isolated",
+    "pick_device",
+    "random_state",
+    "set_random_state",
+]

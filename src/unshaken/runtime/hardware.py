@@ -1,0 +1,125 @@
+"""Choose the device, precision and memory layout that suit this machine and this model."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from unshaken.errors import InputError, choose
+from unshaken.runtime.isolation import evaluation_mode
+
+
+def pick_device(name: str | torch.device = "auto") -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except Exception:  # each backend has its own way to be missing
+        raise InputError(
+            f"Device {str(name)!r} is not available here. Use 'cpu', or 'auto' for the best one."
+        ) from None
+    return device
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware itself multiplies bfloat16. Emulated, it is far slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return (
+        device.type == "cpu"
+        and torch.cpu._is_avx512_bf16_supported()
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    bfloat16: bool = False
+    channels_last: bool = False
+
+    @classmethod
+    def tuned(cls, model: nn.Module, example: Tensor, precision: str = "auto") -> Self:
+        """The fastest settings that `model` can run with. Its weights take the chosen layout."""
+        device = example.device
+        automatic = has_bfloat16(device) and example.dtype == torch.float32
+        choices = {
+            "auto": automatic,
+            "float32": False,
+            "fp32": False,
+            "bfloat16": True,
+            "bf16": True,
+        }
+        runtime = cls(device, choose("precision", precision, choices))
+        if precision == "auto" and runtime.bfloat16 and not runtime.can_run(model, example):
+            runtime = cls(device)
+        # A model that flattens with view() cannot take channels-last activations.
+        faster = replace(runtime, channels_last=True)
+        if faster.can_run(faster.arrange(model), example):
+            return faster
+        runtime.arrange(model)
+        return runtime
+
+    @property
+    def precision(self) -> str:
+        return "bfloat16" if self.bfloat16 else "float32"
+
+    @property
+    def layout(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
+
+    def arrange(self, model: nn.Module) -> nn.Module:
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.to(memory_format=self.layout)  # type: ignore[call-overload]
+        return model
+
+    def place(self, images: Tensor) -> Tensor:
+        images = images.to(self.device)
+        # A grey batch is contiguous in both layouts. Kernels choose by its strides, so set them.
+        if self.channels_last and images.stride(1) == 1:
+            return images.contiguous(memory_format=torch.channels_last)
+        return torch.empty_like(images, memory_format=self.layout).copy_(images)
+
+    def forward(self, model: nn.Module, images: Tensor) -> Tensor:
+        """Logits in the images' own precision, with a lone logit read as two classes."""
+        if self.bfloat16:
+            # Cached casts from a gradient-free pass would cut the next pass off from the weights.
+            with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False):
+                output = model(images)
+        else:
+            output = model(images)
+        return as_logits(output, len(images)).to(images.dtype)
+
+    def can_run(self, model: nn.Module, example: Tensor) -> bool:
+        images = self.place(example).detach().requires_grad_()
+        try:
+            with evaluation_mode(model), torch.enable_grad():
+                logits = self.forward(model, images)
+                if logits.requires_grad:
+                    torch.autograd.grad(logits.sum(), images, allow_unused=True)
+        except (RuntimeError, TypeError):
+            return False
+        return True
+
+
+def as_logits(output: object, count: int) -> Tensor:
+    """One row per image and one column per class. A lone logit z stands for the pair (0, z)."""
+    if not isinstance(output, Tensor):
+        raise InputError(
+            f"The model returns a {type(output).__name__}. Wrap it so that it returns only its "
+            "logits: a tensor with one row per image."
+        )
+    if output.numel() == count:
+        return nn.functional.pad(output.reshape(count, 1), (1, 0))
+    if output.ndim == 1 and count == 1:  # squeezed by the model
+        return output[None]
+    if output.ndim < 2 or output.shape[0] != count or output.numel() != count * output.shape[1]:
+        raise InputError(
+            f"For {count} images the model returns shape {tuple(output.shape)}. "
+            "It must return one row of logits per image."
+        )
+    return output.flatten(1)

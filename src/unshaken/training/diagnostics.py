@@ -1,0 +1,51 @@
+"""Per-epoch figures, read off passes that happen anyway and summed on the device."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BIN_WIDTH = 0.5
+BIN_STARTS = tuple(BIN_WIDTH * i for i in range(11))  # ranges of cross-entropy; the last is open
+
+
+class Diagnostics:
+    def __init__(self) -> None:
+        self.previous: dict[str, float] = {}
+        """The last finished epoch's figures."""
+        self._sums: dict[str, Tensor] = {}
+        self._counts: dict[str, int] = {}
+
+    def record(self, name: str, values: Tensor, weight: int = 1) -> None:
+        """Report the epoch's mean of `values` under `name`, each counted `weight` times."""
+        self._add(name, values.detach().sum() * weight)
+        self._counts[name] = self._counts.get(name, 0) + values.numel() * weight
+
+    @torch.no_grad()
+    def record_fit(self, logits: Tensor, labels: Tensor) -> None:
+        losses = F.cross_entropy(logits, labels, reduction="none")
+        probability = losses.neg().exp()
+        self.record("train_accuracy", logits.argmax(1) == labels)
+        self.record("true_class_probability", probability)
+        bins = (losses / BIN_WIDTH).nan_to_num().clamp(0, len(BIN_STARTS) - 1).long()
+        members = bins[:, None] == torch.arange(len(BIN_STARTS), device=bins.device)
+        self._add("bin_counts", members.sum(0))
+        self._add("bin_probabilities", (members * probability[:, None]).sum(0))
+
+    def diverged(self) -> bool:
+        return "loss" in self._sums and not self._sums["loss"].isfinite().item()
+
+    def close_epoch(self) -> dict[str, float]:
+        figures = {name: self._sums[name].item() / count for name, count in self._counts.items()}
+        counts = self._sums["bin_counts"]
+        columns = {
+            "share": counts / counts.sum(),
+            "probability": self._sums["bin_probabilities"] / counts.clamp_min(1),
+        }
+        for kind, values in columns.items():
+            for start, value in zip(BIN_STARTS, values.tolist(), strict=True):
+                figures[f"loss_{start:.1f}_{kind}"] = value
+        self.previous, self._sums, self._counts = figures, {}, {}
+        return figures
+
+    def _add(self, name: str, value: Tensor) -> None:
+        self._sums[name] = self._sums[name] + value if name in self._sums else value

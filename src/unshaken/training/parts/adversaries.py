@@ -1,0 +1,208 @@
+"""The attacks that make training examples. Sizes are in budgets, so 0.25 means eps / 4."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from unshaken.attacks.gradient import Model, Objective, ascend, backprop, default_step_size
+from unshaken.attacks.rules import projected
+from unshaken.runtime import Network
+from unshaken.settings import Count, NonNegative, Positive, Settings, Share
+from unshaken.threat import Region
+from unshaken.training.crossing import Crossing
+from unshaken.training.parts.schedules import Cyclic, Schedule, Weight, weight_at
+from unshaken.training.parts.terms import DISTANCES, Distance, Ensembling
+from unshaken.training.step import Step
+
+
+@dataclass
+class Assault:
+    """One attack on one batch, with what it needs from the rest of the method."""
+
+    step: Step
+    crossing: Crossing
+    ensembling: Ensembling | None
+    loss_weight: Weight | None
+    """The weight of the loss's consistency term, which a guided attack shares by default."""
+    schedule: Schedule
+    guide: Network | None
+    """The averaged weights that a two-step attack starts on."""
+
+    def __post_init__(self) -> None:
+        self.region: Region = self.step.threat.around(self.step.images["clean"])
+
+    def cross_entropy(self, logits: Tensor, _: int = 0) -> Tensor:
+        """What an attack climbs unless it says otherwise. Temporal ensembling enters here."""
+        return self.with_ensembling(F.cross_entropy(logits, self.step.labels), logits)
+
+    def with_ensembling(self, loss: Tensor, logits: Tensor) -> Tensor:
+        if self.ensembling is None:
+            return loss
+        return loss + self.ensembling.penalty(self.step, "adversarial", logits)
+
+    @torch.no_grad()
+    def reference(self, model: Model) -> Tensor:
+        return model(self.region.centre)
+
+    def climb(
+        self, model: Model, objective: Objective, start: Tensor, sizes: tuple[float, ...] = (1.0,)
+    ) -> Tensor:
+        slope = backprop(self.crossing.watching(model), objective)
+        return ascend(slope, projected(self.region, sizes), start, len(sizes))
+
+
+class Pgd(Settings):
+    """Projected gradient steps. With one step it is FGSM, R-FGSM or FBF's attack."""
+
+    kind: Literal["pgd"] = "pgd"
+    steps: Count = 10
+    size: Positive | None = None
+    """By default 0.25 for ten steps or more, and 2.5 / steps for fewer."""
+    start: Literal["uniform", "corner", "clean", "jitter"] = "uniform"
+    noise: NonNegative = 1.0
+    objective: Literal["cross-entropy", "kl"] = "cross-entropy"
+    mode: Literal["eval", "train"] = "eval"
+
+    def __call__(self, assault: Assault) -> Tensor:
+        network = assault.step.network
+        model = network.training if self.mode == "train" else network.evaluating
+        sizes = (self.size or default_step_size(self.steps),) * self.steps
+        objective = self._objective(assault, model)
+        return assault.climb(model, objective, self._start(assault.region), sizes)
+
+    def _objective(self, assault: Assault, model: Model) -> Objective:
+        if self.objective == "cross-entropy":
+            return assault.cross_entropy
+        clean = assault.reference(model)
+        return lambda logits, _: assault.with_ensembling(DISTANCES["kl"](logits, clean), logits)
+
+    def _start(self, region: Region) -> Tensor:
+        match self.start:
+            case "uniform":
+                return region.uniform(self.noise)
+            case "corner":
+                return region.corner(self.noise)
+            case "jitter":  # only to leave the clean image, where KL has no gradient
+                return region.centre + 0.001 * torch.randn_like(region.centre)
+            case "clean":
+                return region.centre
+
+
+class Noisy(Settings):
+    """N-FGSM (de Jorge et al., 2022): strong noise, one step, and no projection onto the budget."""
+
+    kind: Literal["noisy"] = "noisy"
+    noise: NonNegative = 2.0
+    size: Positive = 1.0
+    mode: Literal["eval", "train"] = "train"
+
+    def __call__(self, assault: Assault) -> Tensor:
+        network, threat, clean = assault.step.network, assault.step.threat, assault.region.centre
+        model = network.training if self.mode == "train" else network.evaluating
+
+        def unprojected(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
+            return points.add(threat.direction(gradient), alpha=self.size * threat.eps).clamp_(0, 1)
+
+        start = (clean + threat.uniform(clean, self.noise)).clamp_(0, 1)
+        slope = backprop(assault.crossing.watching(model), assault.cross_entropy)
+        return ascend(slope, unprojected, start, 1)
+
+
+class Guidance(Settings):
+    """Attacks that also climb the distance from the clean output, from a random corner."""
+
+    distance: Distance = "nuclear"
+    weight: Weight | None = None
+    """By default the weight of the loss's consistency term."""
+    noise: NonNegative = 0.5
+
+    def _strength(self, assault: Assault) -> float:
+        weight = assault.loss_weight if self.weight is None else self.weight
+        assert weight is not None  # a Method without either is refused
+        return weight_at(weight, assault.step.clock)
+
+    def _first_step(self, assault: Assault, network: Network, reference: Tensor | None) -> Tensor:
+        """A step of one budget, on cross-entropy alone when there is no reference."""
+        strength, distance = self._strength(assault), DISTANCES[self.distance]
+
+        def objective(logits: Tensor, _: int) -> Tensor:
+            loss = assault.cross_entropy(logits)
+            return loss if reference is None else loss + strength * distance(logits, reference)
+
+        return assault.climb(network.evaluating, objective, assault.region.corner(self.noise))
+
+    def _two_steps(self, assault: Assault, first: Network) -> Tensor:
+        reference = assault.reference(first.evaluating) if self._strength(assault) else None
+        halfway = self._first_step(assault, first, reference)
+        return assault.climb(assault.step.network.evaluating, assault.cross_entropy, halfway)
+
+
+class Guided(Guidance):
+    """The single step of NuAT and GAT."""
+
+    kind: Literal["guided"] = "guided"
+    alternate: bool = True
+    """Leave the distance out on even batches."""
+    reference: Literal["train", "eval"] = "train"
+
+    def __call__(self, assault: Assault) -> Tensor:
+        network, clock = assault.step.network, assault.step.clock
+        guided = self._strength(assault) > 0 and not (self.alternate and clock.batch % 2 == 0)
+        in_training = self.reference == "train"
+        reference = None
+        # Even unread, a train-mode reference counts as an update of BatchNorm's statistics.
+        if guided or (in_training and network.keeps_statistics):
+            reference = assault.reference(network.training if in_training else network.evaluating)
+        return self._first_step(assault, network, reference if guided else None)
+
+
+class TwoStep(Guidance):
+    """NuAT2: a guided step, then a step on cross-entropy."""
+
+    kind: Literal["two-step"] = "two-step"
+    first_on: Literal["live", "own-average", "delivered-average"] = "live"
+    """The weights that the first step attacks, from the second epoch on."""
+    decay: Share = 0.99
+    """Of the attack's own average."""
+
+    def __call__(self, assault: Assault) -> Tensor:
+        live = assault.step.network
+        return self._two_steps(assault, assault.guide or live if assault.step.clock.epoch else live)
+
+
+class Hybrid(Guidance):
+    """NuAT's step, or NuAT2's two for a batch whose clean loss is suspiciously low.
+
+    The bar, a share of the last epoch's mean clean loss, rises while the learning rate falls.
+    """
+
+    kind: Literal["hybrid"] = "hybrid"
+    bar: tuple[NonNegative, NonNegative] = (0.7, 1.0)
+
+    def __call__(self, assault: Assault) -> Tensor:
+        step = assault.step
+        reference = assault.reference(step.network.training)
+        clean_losses = F.cross_entropy(reference, step.labels, reduction="none")
+        step.diagnostics.record("clean_loss", clean_losses)
+        suspicious = self._suspicious(assault, clean_losses)
+        step.diagnostics.record("two_step_share", torch.tensor(suspicious))
+        if suspicious:
+            return self._two_steps(assault, step.network)
+        return self._first_step(assault, step.network, reference if step.clock.batch % 2 else None)
+
+    def _suspicious(self, assault: Assault, clean_losses: Tensor) -> bool:
+        assert isinstance(assault.schedule, Cyclic)  # a Method with any other is refused
+        fall = assault.schedule.fall(assault.step.clock)
+        usual = assault.step.diagnostics.previous.get("clean_loss")
+        if fall is None or usual is None:
+            return False
+        low, high = self.bar
+        # The one host read of any method: it decides which passes to run.
+        return clean_losses.mean().item() < (low + (high - low) * fall) * usual
+
+
+Adversary = Annotated[Pgd | Noisy | Guided | TwoStep | Hybrid, Field(discriminator="kind")]

@@ -1,0 +1,34 @@
+"""An exponential moving average of the weights, and of BatchNorm's statistics with them."""
+
+import copy
+
+import torch
+
+from unshaken.runtime import Network
+from unshaken.settings import Settings, Share
+from unshaken.training.clock import Clock
+
+# A short run lowers the decay until it is this many horizons long, and so forgets its start.
+HORIZONS = 8
+
+
+class Averaging(Settings):
+    decay: Share = 0.9998
+
+
+class Average:
+    def __init__(self, live: Network, decay: float) -> None:
+        self.decay = decay
+        self.network = Network(copy.deepcopy(live.module).eval(), live.runtime)
+        self._live = live.module
+
+    @torch.no_grad()
+    def update(self, clock: Clock) -> None:
+        rate = min(1.0, max(1 - self.decay, HORIZONS / clock.total_steps))
+        averaged, live = self.network.module, self._live
+        torch._foreach_lerp_(list(averaged.parameters()), list(live.parameters()), rate)
+        for kept, current in zip(averaged.buffers(), live.buffers(), strict=True):
+            if kept.is_floating_point():  # a mask may hold infinities, which have no average
+                kept.copy_(kept.lerp(current, rate).where(kept != current, current))
+            else:
+                kept.copy_(current)

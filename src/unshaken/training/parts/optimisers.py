@@ -1,0 +1,64 @@
+"""The optimisers that a method can name."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from unshaken.runtime import Network
+from unshaken.settings import NonNegative, Settings, Share
+from unshaken.training.parts.muon import MuonWithAdam
+from unshaken.training.parts.perturbation import perturbable
+
+Momentum = Annotated[Share, Field(gt=0, lt=1)]
+
+
+def _trainable(model: nn.Module, apart_from: Iterable[Tensor] = ()) -> list[Tensor]:
+    excluded = set(apart_from)
+    return [p for p in model.parameters() if p.requires_grad and p not in excluded]
+
+
+class Sgd(Settings):
+    kind: Literal["sgd"] = "sgd"
+    momentum: Momentum = 0.9
+    weight_decay: NonNegative = 5e-4
+    decay_batch_norm: bool = True
+
+    def build(self, network: Network, lr: float) -> torch.optim.Optimizer:
+        model = network.module
+        norms = [layer for layer in model.modules() if isinstance(layer, _NormBase)]
+        exempt = [] if self.decay_batch_norm else [p for norm in norms for p in _trainable(norm)]
+        groups: list[dict[str, Any]] = [{"params": _trainable(model, exempt)}]
+        if exempt:
+            groups.append({"params": exempt, "weight_decay": 0.0})
+        return torch.optim.SGD(groups, lr, self.momentum, 0, self.weight_decay, fused=True)
+
+
+class Adam(Settings):
+    kind: Literal["adam"] = "adam"
+    weight_decay: NonNegative = 0.0
+
+    def build(self, network: Network, lr: float) -> torch.optim.Optimizer:
+        parameters = _trainable(network.module)
+        return torch.optim.AdamW(parameters, lr, weight_decay=self.weight_decay, fused=True)
+
+
+class Muon(Settings):
+    """Orthogonalised momentum for convolutions and hidden linear layers, Adam for the rest."""
+
+    kind: Literal["muon"] = "muon"
+    momentum: Momentum = 0.9
+    weight_decay: NonNegative = 0.1
+
+    def build(self, network: Network, lr: float) -> torch.optim.Optimizer:
+        matrices = perturbable(network.module)[:-1]  # the last one is the classifier
+        others = _trainable(network.module, matrices)
+        return MuonWithAdam(
+            matrices, others, lr, self.momentum, self.weight_decay, network.runtime.bfloat16
+        )
+
+
+Optimiser = Annotated[Sgd | Adam | Muon, Field(discriminator="kind")]

@@ -1,0 +1,16 @@
+"""How a method's best epoch is chosen."""
+
+from typing import Literal
+
+from unshaken.settings import Count, Settings, Share
+
+
+class Selection(Settings):
+    """The attack on the validation images. The epoch that resists it best is delivered."""
+
+    attack: Literal["margin", "pgd", "i-fgsm"] = "margin"
+    """"margin" is PGD on the logit margin, which still works on a collapsed model."""
+    steps: Count = 10
+    by: Literal["robust", "clean"] = "robust"
+    stop_on_drop: Share | None = None
+    """FBF's early stop: end when PGD-5 accuracy on one training batch falls by more than this."""

@@ -1,0 +1,222 @@
+"""One training step of any method. `train` drives this, and so can your own loop."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unshaken.errors import InputError, TrainingError
+from unshaken.runtime import Network, Runtime
+from unshaken.threat import Threat
+from unshaken.training import presets
+from unshaken.training.clock import Clock
+from unshaken.training.crossing import Crossing
+from unshaken.training.diagnostics import Diagnostics
+from unshaken.training.method import Method
+from unshaken.training.parts import Custom, Cyclic, TwoStep
+from unshaken.training.parts.adversaries import Assault
+from unshaken.training.parts.averaging import Average
+from unshaken.training.parts.perturbation import perturbable
+from unshaken.training.step import Step
+
+# Reading the loss makes the host wait for the device, so look for divergence only this often.
+STEPS_BETWEEN_CHECKS = 100
+
+
+class Trainer:
+    """Trains `model` in place, one batch at a time.
+
+    `batches` is the number of steps in an epoch. `images`, the size of the training set, is needed
+    only by methods that keep a table per image.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        method: str | Method = "fast",
+        *,
+        eps: float | str,
+        norm: str = "linf",
+        batches: int,
+        epochs: int | None = None,
+        images: int = 0,
+        runtime: Runtime | None = None,
+    ) -> None:
+        self.method = method = presets.method(method, **({"epochs": epochs} if epochs else {}))
+        self.threat = Threat.parse(eps, norm)
+        _check(model, method, batches, images)
+        self.images = images
+        self.clock = Clock(method.epochs, batches)
+        self.network = Network(model, runtime or Runtime(next(model.parameters()).device))
+        self.optimiser = method.optimiser.build(self.network, method.lr)
+        self.diagnostics = Diagnostics()
+        self.history: list[dict[str, float]] = []
+        """The diagnostics of each finished epoch."""
+        self.tables: dict[str, Tensor] = {}
+        self.averages: dict[str, Average] = {}
+        if method.averaging:
+            self.averages["delivered-average"] = Average(self.network, method.averaging.decay)
+        if isinstance(method.attack, TwoStep) and method.attack.first_on == "own-average":
+            self.averages["own-average"] = Average(self.network, method.attack.decay)
+        self._weights = perturbable(model)
+        self._views = method.views
+
+    @property
+    def delivered(self) -> Network:
+        average = self.averages.get("delivered-average")
+        return average.network if average else self.network
+
+    @property
+    def model(self) -> nn.Module:
+        """The method's result, in eval mode: the averaged weights if it keeps them."""
+        return self.delivered.module.eval()
+
+    def step(self, images: Tensor, labels: Tensor, index: Tensor | None = None) -> Tensor:
+        """Train on a batch with the method's own optimiser and schedule. Returns the loss."""
+        self._follow_schedule()
+        with self.loss(images, labels, index) as loss:
+            self.optimiser.zero_grad()
+            loss.backward()
+            self.optimiser.step()
+        return loss.detach()
+
+    @contextmanager
+    def loss(self, images: Tensor, labels: Tensor, index: Tensor | None = None) -> Iterator[Tensor]:
+        """The method's loss, for your own optimiser. Call `backward` and step inside the block."""
+        self.clock.check_running()
+        step = Step(
+            self.network,
+            self.threat,
+            self.clock,
+            self.diagnostics,
+            labels,
+            index,
+            {"clean": images},
+        )
+        self._make_examples(step)
+        perturbation = self.method.perturbation
+        with (
+            perturbation.applied(step, self._weights, self._sum) if perturbation else nullcontext()
+        ):
+            loss = self._sum(step)
+            self.diagnostics.record("loss", loss, weight=len(labels))
+            self.diagnostics.record_fit(step.logits(self._views[0]), labels)
+            yield loss
+        for average in self.averages.values():
+            average.update(self.clock)
+        self._advance()
+
+    def _make_examples(self, step: Step) -> None:
+        method, ensembling = self.method, self.method.ensembling
+        if ensembling:
+            if step.index is None:
+                raise InputError(
+                    f"{method.name!r} keeps a table per image. With each batch, pass `index`: "
+                    "the images' positions in the training set."
+                )
+            ensembling.remember(step, "clean", self.tables, self.images)
+        if method.attack is None:
+            return
+        crossing = Crossing(step.labels, keep_points="boundary" in self._views)
+        average = self.averages.get(getattr(method.attack, "first_on", "live"))
+        guide = average.network if average else None
+        assault = Assault(
+            step, crossing, ensembling, method.consistency_weight, method.schedule, guide
+        )
+        step.images["adversarial"] = method.attack(assault)
+        self.diagnostics.record("crossed_share", ~crossing.holding)
+        self.diagnostics.record("crossing_step", crossing.step)
+        if crossing.keep_points:
+            step.images["boundary"] = crossing.examples(step.images["adversarial"])
+            if ensembling:
+                ensembling.remember(step, "boundary", self.tables, self.images)
+
+    def _sum(self, step: Step) -> Tensor:
+        for view in self._views:  # the order shows in BatchNorm's running statistics
+            step.logits(view)
+        return torch.as_tensor(sum(term(step) for term in self.method.loss))
+
+    def _follow_schedule(self) -> None:
+        schedule, momentum = self.method.schedule, getattr(self.method.optimiser, "momentum", None)
+        for group in self.optimiser.param_groups:
+            group["lr"] = self.method.lr * schedule.at(self.clock)
+            if momentum and isinstance(schedule, Cyclic):
+                dip = schedule.momentum_dip * schedule.height(self.clock)
+                group["momentum"] = max(momentum - dip, 1e-6)  # at 0, SGD would drop its buffers
+
+    def _advance(self) -> None:
+        clock = self.clock
+        epoch = clock.epoch + 1
+        clock.tick()
+        epoch_over = clock.batch == 0 or clock.finished
+        due = epoch_over or clock.step % STEPS_BETWEEN_CHECKS == 0
+        if due and (self.diagnostics.diverged() or not self._weights_are_finite()):
+            raise TrainingError(
+                f"Training diverged in epoch {epoch}: the loss or the weights became NaN or "
+                f"infinite. Try a learning rate below {self.method.lr:g}."
+            )
+        if epoch_over:
+            figures = {"epoch": epoch, "lr": self.optimiser.param_groups[0]["lr"]}
+            figures |= self.diagnostics.close_epoch()
+            if "two_step_share" in figures:
+                before = self.history[-1]["net_epochs"] if self.history else 0
+                figures["net_epochs"] = before + 1 + figures["two_step_share"]
+            self.history.append(figures)
+
+    def _weights_are_finite(self) -> bool:
+        module = self.network.module
+        statistics = [value for name, value in module.named_buffers() if "running_" in name]
+        sums = [tensor.detach().sum() for tensor in (*module.parameters(), *statistics)]
+        return bool(torch.stack(sums).isfinite().all())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything needed to go on from the end of an epoch, the model's weights included."""
+        return {
+            "step": self.clock.step,
+            "history": self.history,
+            "model": self.network.module.state_dict(),
+            "optimiser": {str(k): v for k, v in self.optimiser.state_dict()["state"].items()},
+            "averages": {k: v.network.module.state_dict() for k, v in self.averages.items()},
+            "tables": self.tables,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.clock.step = state["step"]
+        self.history = list(state["history"])
+        self.diagnostics.previous = self.history[-1] if self.history else {}
+        self.network.module.load_state_dict(state["model"])
+        for name, average in self.averages.items():
+            average.network.module.load_state_dict(state["averages"][name])
+        device = self.network.runtime.device
+        self.tables = {name: table.to(device) for name, table in state["tables"].items()}
+        moments = {int(position): entry for position, entry in state["optimiser"].items()}
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
+        # Fused kernels walk raw memory, so each moment must have its weight's layout.
+        for weight, entry in self.optimiser.state.items():
+            for key, moment in entry.items():
+                if moment.shape == weight.shape:
+                    entry[key] = torch.empty_like(weight).copy_(moment)
+
+
+def _check(model: nn.Module, method: Method, batches: int, images: int) -> None:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model has nothing to train. Call requires_grad_() on some of it.")
+    if batches < 1:
+        raise InputError(f"batches is the number of steps in an epoch, so it cannot be {batches}.")
+    if method.ensembling and images < 1:
+        raise InputError(
+            f"{method.name!r} keeps a table per image. Pass `images`, the size of the training set."
+        )
+    if method.perturbation and not perturbable(model):
+        raise InputError(
+            "Weight perturbation acts on trainable convolutions and linear layers, and the model "
+            "has none. Choose a method without it."
+        )
+    for term in method.loss:
+        if isinstance(term, Custom) and term.function is None:
+            raise InputError(
+                f"The loss term {term.name!r} is Python code, which a config file cannot hold. "
+                "Pass the same method again from Python."
+            )

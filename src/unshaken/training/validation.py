@@ -1,0 +1,78 @@
+"""Attack held-out images after each epoch, and keep the weights that did best."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unshaken import losses
+from unshaken.attacks.gradient import ascend, backprop, default_step_size
+from unshaken.attacks.rules import projected
+from unshaken.attacks.scout import Scout
+from unshaken.runs.files import snapshot
+from unshaken.runtime import Network
+from unshaken.threat import Threat
+from unshaken.training.batches import Batches
+from unshaken.training.parts import Selection
+
+
+@dataclass(frozen=True)
+class Score:
+    clean: float
+    robust: float
+    one_class: bool
+
+
+def validate(network: Network, batches: Batches, threat: Threat, selection: Selection) -> Score:
+    """A quick upper bound on robustness: good for ranking epochs, never a verdict."""
+    predictions, robust = [], 0
+    for images, labels, _ in batches.in_order():
+        with torch.no_grad():
+            predictions.append(network.evaluating(images).argmax(1))
+        right = predictions[-1] == labels
+        if right.any():
+            robust += _survivors(network, images[right], labels[right], threat, selection)
+    predicted = torch.cat(predictions)
+    clean = int((predicted == batches.labels).sum())
+    one_class = losses.nearly_one_class(predicted, batches.labels)
+    return Score(clean / len(predicted), robust / len(predicted), one_class)
+
+
+def _survivors(
+    network: Network, images: Tensor, labels: Tensor, threat: Threat, selection: Selection
+) -> int:
+    def objective(logits: Tensor, _: int) -> Tensor:
+        if selection.attack == "margin":
+            return -losses.margin(logits, labels)
+        return F.cross_entropy(logits, labels)
+
+    region, steps = threat.around(network.runtime.place(images)), selection.steps
+    from_clean = selection.attack == "i-fgsm"
+    rule = projected(region, [1 / steps if from_clean else default_step_size(steps)] * steps)
+    scout = Scout(network.evaluating, images, labels)
+    start = region.centre if from_clean else region.uniform()
+    last = ascend(backprop(scout, objective), rule, start, steps)
+    with torch.no_grad():
+        scout(last)
+    return int((~scout.broken).sum())
+
+
+@dataclass
+class Best:
+    """The best checkpoint so far. One that predicts nearly one class loses to any other."""
+
+    epoch: int = 0
+    rank: tuple[float, ...] = ()
+    weights: dict[str, Tensor] | None = None
+
+    def consider(self, epoch: int, score: Score, network: Network, selection: Selection) -> None:
+        figures = (score.robust, score.clean) if selection.by == "robust" else (score.clean,)
+        rank = (not score.one_class, *figures)
+        if rank >= tuple(self.rank):
+            self.epoch, self.rank = epoch, rank
+            self.weights = snapshot(network.module.state_dict())
+
+    @property
+    def one_class(self) -> bool:
+        return not self.rank[0]
