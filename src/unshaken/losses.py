@@ -24,6 +24,21 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
     return pick(logits, labels) - without(logits, labels).amax(1)
 
 
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Per image, in a form whose gradient survives when the true class has all the probability."""
+    return F.softplus(without(logits, labels).logsumexp(1) - pick(logits, labels), threshold=40)
+
+
+def logit_ratio(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
+    """Per image, AutoAttack's DLR: a rival's lead, over the spread of the top logits."""
+    rival = without(logits, labels).amax(1) if targets is None else pick(logits, targets)
+    lead, needed = rival - pick(logits, labels), 3 if targets is None else 4
+    if logits.shape[1] < needed:  # too few classes to measure a spread
+        return lead
+    top = logits.topk(needed, 1).values
+    return lead / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
+
+
 def misclassified(logits: Tensor, labels: Tensor) -> Tensor:
     """Per image. An output with a NaN predicts nothing, so it is wrong."""
     top, predictions = logits.max(1)

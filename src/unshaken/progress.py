@@ -14,6 +14,7 @@ class Display:
     """A bar on a terminal, plain lines in a log, or nothing."""
 
     def __init__(self, shown: bool = True) -> None:
+        self.shown = shown
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
 
     def say(self, text: str) -> None:
@@ -33,7 +34,7 @@ class Display:
             redirect_stdout=False,
             disable=not live,
         )
-        task = bar.add_task("", total=1, completed=done)
+        task = bar.add_task("", total=1)
 
         def advance(share: float) -> None:
             nonlocal last_shown

@@ -15,6 +15,8 @@ class Scout:
 
     def __init__(self, model: Model, images: Tensor, labels: Tensor) -> None:
         self._model = model
+        # A random model states how far below zero a margin must be to stay there on a second look.
+        self._noise: float = getattr(model, "margin_noise", 0.0)
         self.labels = labels
         self.points = images
         self.margins = images.new_full((len(images),), math.inf)
@@ -32,9 +34,15 @@ class Scout:
         self._note(points.detach(), logits.detach())
         return logits
 
+    @torch.no_grad()
+    def look(self, points: Tensor) -> Tensor:
+        return self(points)
+
     def _note(self, points: Tensor, logits: Tensor) -> None:
         margins = losses.margin(logits, self.labels)
         wrong = losses.misclassified(logits, self.labels)
+        if self._noise:
+            wrong &= ~(margins > -self._noise)
         closer = ((margins < self.margins) | wrong) & ~self.broken
         self.points = points.where(per_image(closer), self.points)
         self.margins = margins.where(closer, self.margins)

@@ -33,6 +33,11 @@ class Source:
     class_names: tuple[str, ...] | None = None
     check_for_training: Callable[[], None] = lambda: None
 
+    @property
+    def has_test_split(self) -> bool:
+        """Without a test split of its own, the validation split is kept for the verdict."""
+        return "test" in self.splits or "val" in self.splits
+
     def training(self) -> Images:
         self.check_for_training()
         return self._first_of("train", "all")

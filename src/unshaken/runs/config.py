@@ -12,6 +12,7 @@ from unshaken.settings import Count, Positive, Seed, Settings
 from unshaken.threat import parse_eps
 
 FORMAT = 1
+FROM_PYTHON = "<python object>"  # stands in a saved config for what no name can open again
 MAX_CONFIG_BYTES = 2**18
 MAX_CONFIG_VALUES = 20_000  # after aliases are expanded
 
@@ -20,13 +21,13 @@ HoldOut = Annotated[Count | Annotated[float, Field(gt=0, lt=1)], Field(union_mod
 
 
 class Config(Settings):
-    """None means "choose for me". In a saved config, a model or data of None was a Python object."""
+    """None means "choose for me"."""
 
     format: Literal[1] = 1
     model: str | None = None
     activation: str | None = None
     weights: str | None = None
-    data: str | None = "sample"
+    data: str = "sample"
     val: HoldOut | str | None = None
     test: HoldOut | None = None
     augment: str | None = None

@@ -18,7 +18,7 @@ from unshaken.runs import files
 from unshaken.runs.config import Config, read_config
 from unshaken.settings import Count, Settings
 
-CONFIG = "config.yaml"
+CONFIG, FACTS = "config.yaml", "run.json"
 
 
 def versions() -> dict[str, str]:
@@ -57,7 +57,7 @@ class RunFolder:
         return Config(**read_config(self.path / CONFIG))
 
     def facts(self) -> Facts:
-        return Facts(**files.read_json(self.path / "run.json"))
+        return Facts(**files.read_json(self.path / FACTS))
 
     def history(self) -> list[dict[str, float]]:
         path = self.path / "metrics.csv"
@@ -68,36 +68,39 @@ class RunFolder:
         return self.path / f"{which}{'-live' if live else ''}.safetensors"
 
     def write_facts(self, facts: Facts) -> None:
-        files.write(self.path / "run.json", facts.model_dump_json(indent=2) + "\n")
+        files.write(self.path / FACTS, facts.model_dump_json(indent=2) + "\n")
 
     def write_history(self, history: Sequence[dict[str, Any]]) -> None:
         columns = dict.fromkeys(key for row in history for key in row)
         files.write_csv(self.path / "metrics.csv", history, columns)
 
     @contextmanager
-    def training(self, config: Config, facts: Facts) -> Iterator[None]:
+    def training(self, config: Config, facts: Facts, resuming: bool) -> Iterator[None]:
         """Hold the folder for a new run, or for the unfinished run with these same settings."""
-        self._check_free(config, facts)  # first, so that a refusal leaves not even a lock behind
+        # Resuming replaces the starting weights, so any copy of the network will do.
+        hashes = {k: v for k, v in facts.hashes.items() if not (resuming and k == "model")}
+        self._check_free(config, hashes)  # first, so that a refusal leaves not even a lock behind
         with files.claimed(self.path):
-            self._check_free(config, facts)
-            if not is_run(self.path):
+            self._check_free(config, hashes)
+            files.write(self.path / CONFIG, config.as_yaml())
+            if not self.state.exists():
                 self.write_facts(facts)
-                files.write(self.path / CONFIG, config.as_yaml())
             yield
 
-    def _check_free(self, config: Config, facts: Facts) -> None:
+    def _check_free(self, config: Config, hashes: dict[str, str]) -> None:
         def refuse(reason: str) -> InputError:
             return InputError(f"{self.path} {reason} Choose another output folder.")
 
         if not files.contents(self.path):
             return
-        if not {CONFIG, "run.json"} <= files.contents(self.path):
+        if not {CONFIG, FACTS} <= files.contents(self.path):
             raise refuse("already exists and is not empty.")
         stored, saved = self.facts(), self.config().model_dump(mode="json")
         if stored.finished:
             raise refuse("already holds a finished run, which is never overwritten.")
-        wanted = config.model_dump(mode="json", exclude={"device", "precision"})
+        # The data may have moved, and the machine may be another. Hashes show what matters.
+        wanted = config.model_dump(mode="json", exclude={"data", "device", "precision"})
         changed = [key for key in wanted if wanted[key] != saved[key]]
-        changed = changed or [k for k in facts.hashes if facts.hashes[k] != stored.hashes.get(k)]
+        changed = changed or [key for key in hashes if hashes[key] != stored.hashes.get(key)]
         if changed:
             raise refuse(f"holds an unfinished run that differs in: {', '.join(changed)}.")

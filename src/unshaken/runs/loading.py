@@ -2,14 +2,15 @@
 
 import copy
 from os import PathLike
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from unshaken import models
 from unshaken.errors import InputError, choose
-from unshaken.runs.config import Config
-from unshaken.runs.folder import RunFolder, is_run
+from unshaken.runs.config import FROM_PYTHON, Config
+from unshaken.runs.folder import RunFolder
 from unshaken.runtime import isolated
 
 
@@ -40,13 +41,13 @@ def load(
 
 def built_in_model(run: RunFolder, config: Config) -> str:
     """The run's own name for its network, unless opening that would run someone's code."""
-    if config.model is None or models.names_code(config.model) or is_run(config.model):
-        origin = f"comes from {config.model!r}" if config.model else "was a Python object"
+    name = config.model or FROM_PYTHON
+    if name == FROM_PYTHON or models.names_code(name):
         raise InputError(
-            f"The network of {run.path} {origin}, and opening a run never runs code that it "
+            f"The network of {run.path} is {name}, and opening a run never runs code that it "
             "names. Pass the network again: model=... in Python, or --model FILE.py:CALLABLE."
         )
-    return config.model
+    return name
 
 
 def open_model(
@@ -61,8 +62,10 @@ def open_model(
     if not isinstance(model, str | PathLike):
         raise InputError(f"model must be an nn.Module or a name, not {type(model).__name__}.")
     name = str(model)
-    if name not in models.ARCHITECTURES and is_run(name):
-        return load(name)
     if models.names_code(name):
         return models.import_model(name)
+    if name not in models.ARCHITECTURES and (Path(name).exists() or len(Path(name).parts) > 1):
+        raise InputError(
+            f"{name} is not a run folder: there is no config.yaml in it. Check the path."
+        )
     return models.build(name, shape, classes, activation or "relu")

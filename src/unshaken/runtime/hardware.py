@@ -74,7 +74,7 @@ class Runtime:
     def arrange(self, model: nn.Module) -> nn.Module:
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=self.layout)  # type: ignore[call-overload]
+                layer.to(memory_format=self.layout)
         return model
 
     def place(self, images: Tensor) -> Tensor:

@@ -91,11 +91,11 @@ def resume(
         return Run(best, run.history(), config, facts.best_epoch or 0, [*facts.findings], run.path)
     if model is None:
         model = built_in_model(run, config)
-    if data is None and config.data is None:
-        raise InputError(f"{run.path} was trained on Python objects. Pass them again as data=.")
     names, objects = _sort(model=model, data=data, val=val, method=method)
     hardware = {"device": str(device or config.device), "precision": precision or config.precision}
-    return train_from(config.but(**names, **hardware), folder, Display(progress), objects)
+    return train_from(
+        config.but(**names, **hardware), folder, Display(progress), objects, resuming=True
+    )
 
 
 def train_from(
@@ -103,6 +103,7 @@ def train_from(
     out: str | PathLike[str] | None,
     display: Display,
     objects: Objects | None = None,
+    resuming: bool = False,
 ) -> Run:
     start, objects = time.monotonic(), objects or Objects()
     device = pick_device(config.device)
@@ -112,7 +113,7 @@ def train_from(
     # Seeded afresh, so that the form in which the data came does not change the run.
     with isolated(config.seed + 1, device):
         loop = Loop(plan, folder, display, start)
-        with folder.training(plan.config, plan.facts) if folder else nullcontext():
+        with folder.training(plan.config, plan.facts, resuming) if folder else nullcontext():
             display.say(plan.describe())
             run = loop.run()
     original = next(objects.model.parameters()) if objects.model is not None else None

@@ -23,7 +23,7 @@ def training_findings(
         )
     if stopped_early:
         findings.append(
-            f"Stopped early: robust accuracy on a training batch dropped after epoch {len(history)}."
+            f"Stopped early: a training batch lost its robustness after epoch {len(history)}."
         )
     if plan.method.attack and (epoch := _collapse(history, best)):
         findings.append(

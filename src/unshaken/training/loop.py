@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import nn
 
 from unshaken.data.augment import AUGMENTATIONS
-from unshaken.errors import TrainingError
+from unshaken.errors import InputError, TrainingError
 from unshaken.models import parameter_type
 from unshaken.progress import Display, duration
 from unshaken.runs import Config, Facts, RunFolder, files
@@ -23,6 +23,10 @@ from unshaken.training.trainer import Trainer
 from unshaken.training.validation import Best, Score, validate
 
 EARLY_STOP_PROBE = Selection(attack="pgd", steps=5)
+EPOCH_LINE = (
+    "epoch {epoch:3}  loss {loss:.3f}  validation {val_clean_accuracy:.1%} clean, "
+    "at most {val_robust_accuracy:.1%} robust  {time}"
+)
 
 
 @dataclass(frozen=True)
@@ -110,14 +114,11 @@ class Loop:
                 f"{prefix}_clean_accuracy": score.clean,
                 f"{prefix}_robust_accuracy": score.robust,
             }
-        self.history.append(row | figures | {"seconds": round(time.monotonic() - self.start, 3)})
+        row |= figures | {"seconds": round(time.monotonic() - self.start, 3)}
+        self.history.append(row)
         if self.folder:
             self._save(self.folder)
-        self.display.say(
-            f"epoch {epoch:3}  loss {figures['loss']:.3f}  validation "
-            f"{row['val_clean_accuracy']:.1%} clean, at most {row['val_robust_accuracy']:.1%} robust"
-            f"  {duration(self.history[-1]['seconds'])}"
-        )
+        self.display.say(EPOCH_LINE.format(**row, time=duration(row["seconds"])))
 
     def _validate(self, network: Network, batches: Batches, selection: Selection) -> Score:
         # The same noise every epoch, so that a change in the score comes from the weights.
@@ -160,7 +161,12 @@ class Loop:
     def _restore(self) -> float:
         assert self.folder is not None
         state = files.read_tree(self.folder.state)
-        self.trainer.load_state_dict(state["trainer"])
+        try:
+            self.trainer.load_state_dict(state["trainer"])
+        except RuntimeError:
+            raise InputError(
+                f"The weights in {self.folder.path} do not fit this model. Pass the run's network."
+            ) from None
         self.best = {
             live: Best(**kept) for live, kept in zip(self.best, state["best"], strict=True)
         }

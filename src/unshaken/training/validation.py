@@ -52,9 +52,7 @@ def _survivors(
     rule = projected(region, [1 / steps if from_clean else default_step_size(steps)] * steps)
     scout = Scout(network.evaluating, images, labels)
     start = region.centre if from_clean else region.uniform()
-    last = ascend(backprop(scout, objective), rule, start, steps)
-    with torch.no_grad():
-        scout(last)
+    scout.look(ascend(backprop(scout, objective), rule, start, steps))
     return int((~scout.broken).sum())
 
 

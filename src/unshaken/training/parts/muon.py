@@ -4,6 +4,8 @@ PyTorch's own takes only two-dimensional weights, and always works in bfloat16, 
 slow on a processor that has to emulate it.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
@@ -34,7 +36,10 @@ class MuonWithAdam(torch.optim.Optimizer):
         weight_decay: float,
         bfloat16: bool,
     ) -> None:
-        groups = [{"params": matrices, "momentum": momentum}, {"params": others}]
+        groups: list[dict[str, Any]] = [
+            {"params": matrices, "momentum": momentum},
+            {"params": others},
+        ]
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
         self.bfloat16 = bfloat16
 

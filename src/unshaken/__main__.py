@@ -1,0 +1,3 @@
+from unshaken.cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""What every named attack shares: restarts that combine per image."""
+
+from collections.abc import Callable, Iterator
+from typing import Annotated
+
+import torch
+from pydantic import BeforeValidator
+from torch import Tensor
+
+from unshaken.attacks.gradient import Model
+from unshaken.attacks.scout import Scout
+from unshaken.settings import Count, Settings
+from unshaken.threat import Region, Threat, parse_eps
+
+AttackFunction = Callable[[Model, Tensor, Tensor, Threat], Tensor]
+"""From a model, images, labels and a threat to one candidate per image. Yours has this form too."""
+
+Attempt = Callable[[Model, Region, Tensor], Tensor]
+PixelSize = Annotated[float, BeforeValidator(parse_eps)]
+
+
+class Attack(Settings):
+    restarts: Count = 1
+
+    def __call__(self, model: Model, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        """Per image, the first attempt that fools the model, or else the one that came closest."""
+        first, *others = (attempt for _ in range(self.restarts) for attempt in self.attempts())
+        points = first(model, threat.around(images), labels)
+        if not others:
+            return points
+        scout = Scout(model, images, labels)
+        scout.look(points)
+        for attempt in others:
+            if (rows := ~scout.broken).any():
+                points = images.clone()
+                points[rows] = attempt(model, threat.around(images[rows]), labels[rows])
+                scout.look(points)
+        return scout.points
+
+    def attempts(self) -> Iterator[Attempt]:
+        yield self.once
+
+    def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@torch.no_grad()
+def constant(model: Model, points: Tensor) -> Tensor:
+    """Logits that an objective compares against, and that take no gradient."""
+    return model(points)

@@ -1,0 +1,75 @@
+"""Attacks that never take the model's gradient."""
+
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from unshaken import losses
+from unshaken.attacks import rules, square
+from unshaken.attacks.base import Attack, PixelSize, constant
+from unshaken.attacks.gradient import Model, ascend
+from unshaken.attacks.scout import Scout
+from unshaken.attacks.white_box import Fgsm, Pgd
+from unshaken.settings import Count, Positive
+from unshaken.threat import Region, per_image
+
+
+class Square(Attack):
+    """Random search over square patches (Andriushchenko et al., 2020). One query a step."""
+
+    steps: Count = 5000
+
+    def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
+        scout = Scout(model, region.centre, labels)
+        scout.look(square.start(region))
+        square.search(scout, region, square.shrinking_sides(region, self.steps))
+        return scout.points
+
+
+class Spsa(Attack):
+    """Adam on a gradient estimated from pairs of random probes (Uesato et al., 2018)."""
+
+    steps: Count = 100
+    directions: Count = 100
+    probe: Positive = 0.01
+    lr: PixelSize = 0.01
+
+    def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
+        scout = Scout(model, region.centre, labels)
+
+        def slope(points: Tensor, _: int) -> tuple[Tensor, Tensor]:
+            values = -losses.margin(scout.look(points), labels)
+            gradient = torch.zeros_like(points)
+            if (rows := ~scout.broken).any():
+                gradient[rows] = self.estimate(model, points[rows], labels[rows])
+            return values, gradient
+
+        scout.look(ascend(slope, rules.adam(region, self.lr), region.centre, self.steps))
+        return scout.points
+
+    def estimate(self, model: Model, points: Tensor, labels: Tensor) -> Tensor:
+        """The gradient of the negative margin."""
+        total = torch.zeros_like(points)
+        for _ in range(self.directions):
+            signs = square.signs(points, *points.shape)
+            behind, ahead = (
+                losses.margin(constant(model, points + side * self.probe * signs), labels)
+                for side in (-1, 1)
+            )
+            total.addcmul_(signs, per_image(behind - ahead))
+        return total / (2 * self.probe * self.directions)
+
+
+class Transfer(Attack):
+    """Examples made on another model."""
+
+    source: Any = Field(exclude=True)
+    """A module, or a model's name such as a run folder."""
+    via: Literal["pgd", "fgsm"] = "pgd"
+    steps: Count = 7
+
+    def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
+        attack = Pgd(steps=self.steps) if self.via == "pgd" else Fgsm()
+        return attack.once(self.source, region, labels)

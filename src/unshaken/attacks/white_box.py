@@ -1,0 +1,170 @@
+"""The named gradient attacks. Each is a start, an objective and a step rule for the one loop."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from unshaken import losses
+from unshaken.attacks import rules
+from unshaken.attacks.base import Attack, Attempt, PixelSize, constant
+from unshaken.attacks.gradient import Model, Objective, Rule, ascend, backprop, default_step_size
+from unshaken.attacks.scout import Scout
+from unshaken.settings import Count, NonNegative, Number, Positive, Share, Whole
+from unshaken.threat import Region
+
+
+def _cross_entropy(labels: Tensor) -> Objective:
+    return lambda logits, _: losses.cross_entropy(logits, labels)
+
+
+def _probability_margin(logits: Tensor, labels: Tensor) -> Tensor:
+    return -losses.margin(logits.softmax(1), labels)
+
+
+def _dropping(first: float, factor: float, drops: Sequence[float], steps: int) -> list[float]:
+    return [first / factor ** sum(step / steps >= at for at in drops) for step in range(steps)]
+
+
+class IFgsm(Attack):
+    """Equal steps that add up to one budget, from the clean image."""
+
+    steps: Count = 7
+
+    def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
+        rule = rules.projected(region, [1 / self.steps] * self.steps)
+        return ascend(backprop(model, _cross_entropy(labels)), rule, region.centre, self.steps)
+
+
+class Fgsm(IFgsm):
+    """One step of the whole budget (Goodfellow et al., 2015)."""
+
+    steps: Literal[1] = 1
+
+
+class Pgd(Attack):
+    """Projected gradient ascent from a random start (Madry et al., 2018)."""
+
+    steps: Count = 20
+    step_size: PixelSize | None = None
+    """By default eps / 4 for ten steps or more, and 2.5 eps / steps for fewer."""
+    random_start: bool = True
+    loss: Literal["cross-entropy", "margin"] = "cross-entropy"
+    target: Literal["least-likely", "random"] | None = None
+
+    def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
+        size = default_step_size(self.steps)
+        if self.step_size is not None and region.threat.eps:
+            size = self.step_size / region.threat.eps
+        slope = backprop(model, self._objective(model, region, labels))
+        start = region.uniform() if self.random_start else region.centre
+        return ascend(slope, rules.projected(region, [size] * self.steps), start, self.steps)
+
+    def _objective(self, model: Model, region: Region, labels: Tensor) -> Objective:
+        def loss(logits: Tensor, classes: Tensor) -> Tensor:
+            if self.loss == "margin":
+                return -losses.margin(logits, classes)
+            return losses.cross_entropy(logits, classes)
+
+        if self.target is None:
+            return lambda logits, _: loss(logits, labels)
+        clean = constant(model, region.centre)
+        appeal = -clean if self.target == "least-likely" else torch.rand_like(clean)
+        targets = losses.without(appeal, labels).argmax(1)
+        return lambda logits, _: -loss(logits, targets)
+
+
+class Gama(Attack):
+    """The probability margin, guided at first by a change in output (Sriramanan et al., 2020)."""
+
+    steps: Count = 100
+    weight: NonNegative = 50.0
+    fade: Annotated[Share, Field(gt=0)] = 0.25
+    """The share of the steps over which the guidance falls to zero."""
+    size: Positive = 2.0
+    """Of the first steps, in budgets."""
+    drops: tuple[Share, ...] = (0.6, 0.85)
+    reference: Literal["start", "clean"] = "start"
+
+    def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
+        start = region.corner()
+        reference = constant(model, start if self.reference == "start" else region.centre)
+
+        def objective(logits: Tensor, step: int) -> Tensor:
+            weight = self.weight * max(0.0, 1 - step / (self.fade * self.steps))
+            guidance = losses.squared_distance(logits, reference)
+            return _probability_margin(logits, labels) + weight * guidance
+
+        return ascend(backprop(model, objective), self.rule(region), start, self.steps)
+
+    def rule(self, region: Region) -> Rule:
+        return rules.projected(region, _dropping(self.size, 10, self.drops, self.steps))
+
+
+class GamaFw(Gama):
+    """GAMA with Frank-Wolfe steps."""
+
+    size: Annotated[Share, Field(gt=0)] = 0.5
+
+    def rule(self, region: Region) -> Rule:
+        return rules.frank_wolfe(region, _dropping(self.size, 5, self.drops, self.steps))
+
+
+class Nuclear(Attack):
+    """An attack adapted to NuAT: a loss plus the nuclear norm of the change in logits."""
+
+    weight: Number = 5.0
+    loss: Literal["cross-entropy", "margin"] = "cross-entropy"
+    fading: bool = False
+    """GAMA's start, steps and fading weight, in place of PGD with a constant weight."""
+    steps: Count | None = None
+    """By default 20, or 100 when fading."""
+
+    def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
+        steps = self.steps or (100 if self.fading else 20)
+        gama, clean = Gama(steps=steps), constant(model, region.centre)
+        loss = _probability_margin if self.loss == "margin" else losses.cross_entropy
+
+        def objective(logits: Tensor, step: int) -> Tensor:
+            left = max(0.0, 1 - step / (gama.fade * steps)) if self.fading else 1.0
+            change = losses.nuclear_norm(logits, clean)
+            return loss(logits, labels).mean() + left * self.weight * change
+
+        if self.fading:
+            return ascend(backprop(model, objective), gama.rule(region), region.corner(), steps)
+        rule = rules.projected(region, [default_step_size(steps)] * steps)
+        return ascend(backprop(model, objective), rule, region.uniform(), steps)
+
+
+class Apgd(Attack):
+    """PGD that tunes its own step size (Croce and Hein, 2020)."""
+
+    steps: Count = 100
+    loss: Literal["cross-entropy", "dlr"] = "cross-entropy"
+    targets: Annotated[Whole, Field(ge=0)] = 0
+    """Attack this many of the likeliest wrong classes in turn, with DLR: AutoAttack's APGD-T."""
+
+    def attempts(self) -> Iterator[Attempt]:
+        for rank in range(self.targets) or [None]:
+            yield partial(self.once, rank=rank)
+
+    def once(self, model: Model, region: Region, labels: Tensor, rank: int | None = None) -> Tensor:
+        targets = None
+        if rank is not None:
+            clean = losses.without(constant(model, region.centre), labels)
+            if rank >= clean.shape[1] - 1:
+                return region.centre
+            targets = clean.argsort(1, descending=True)[:, rank]
+
+        def objective(logits: Tensor, _: int) -> Tensor:
+            if targets is None and self.loss == "cross-entropy":
+                return losses.cross_entropy(logits, labels)
+            return losses.logit_ratio(logits, labels, targets)
+
+        scout = Scout(model, region.centre, labels)
+        rule = rules.SelfTuning(region, self.steps)
+        scout.look(ascend(backprop(scout, objective), rule, region.uniform(), self.steps))
+        return scout.points

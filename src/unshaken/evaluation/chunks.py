@@ -1,0 +1,85 @@
+"""Evaluate a chunk of images at a time, so that memory does not grow with the data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unshaken.data import Images
+from unshaken.evaluation.contest import Contest
+from unshaken.evaluation.subject import Subject
+from unshaken.evaluation.suites import Stage, Tick
+from unshaken.threat import Threat, format_eps
+
+MAX_IMAGES = 1000  # enough for a race to learn what sort of model it faces
+MAX_VALUES = 2**25
+
+Outcome = dict[str, Any]
+"""What one chunk yields: tensors and plain values only, so that it can be stored."""
+
+
+def chunks(images: Images) -> list[slice]:
+    """Of nearly equal size, so that none is too small to judge the model by."""
+    limit = max(1, min(MAX_IMAGES, MAX_VALUES // math.prod(images.shape)))
+    count = math.ceil(len(images) / limit)
+    return [slice(*ends) for ends in pairwise(len(images) * i // count for i in range(count + 1))]
+
+
+def settle(
+    subject: Subject,
+    threats: Sequence[Threat],
+    stages: Sequence[Stage],
+    images: Tensor,
+    labels: Tensor,
+    tick: Tick,
+) -> Outcome:
+    """`threats` run from the largest budget down, and the first gives the verdict."""
+    verdict = Contest(subject, threats[0], images, labels)
+    correct = verdict.standing.clone()
+    _run(verdict, stages, lambda share: tick(share / len(threats)))
+    costs, findings = [asdict(cost) for cost in verdict.stages], list(verdict.findings)
+
+    # What survives a budget survives any smaller one, so only the fallen are attacked again.
+    survivors = [int(verdict.standing.sum())]
+    fallen = (correct & ~verdict.standing).nonzero().squeeze(1)
+    examples = verdict.examples[fallen]
+    for done, threat in enumerate(threats[1:], 1):
+        if len(fallen):
+            smaller = Contest(subject, threat, images[fallen], labels[fallen])
+            with smaller.stage("shrunken examples"):
+                inside = threat.around(smaller.images).project(examples)
+                smaller.submit(torch.arange(len(fallen), device=fallen.device), inside)
+            _run(smaller, stages, lambda share, done=done: tick((done + share) / len(threats)))  # type: ignore[misc]
+            costs.append(_total(smaller, f"curve at {format_eps(threat.eps)}"))
+            findings += smaller.findings
+            fallen, examples = fallen[~smaller.standing], smaller.examples[~smaller.standing]
+        survivors.append(int(correct.sum()) - len(fallen))
+
+    per_image = {
+        "predictions": verdict.clean_predictions,
+        "adversarial_predictions": verdict.predictions,
+        "robust": verdict.standing,
+        "margin": verdict.margins,
+        "broken_in": verdict.broken_in,
+        "examples": verdict.examples,
+    }
+    on_host = {key: value.cpu() for key, value in per_image.items()}
+    return on_host | {"stages": costs, "survivors": survivors, "findings": findings}
+
+
+def _run(contest: Contest, stages: Sequence[Stage], tick: Tick) -> None:
+    for done, stage in enumerate(stages):
+        if contest.threat.eps and contest.standing.any():
+            stage.run(contest, lambda share, done=done: tick((done + share) / len(stages)))  # type: ignore[misc]
+
+
+def _total(contest: Contest, name: str) -> dict[str, Any]:
+    sums = {
+        key: sum(getattr(cost, key) for cost in contest.stages)
+        for key in ("broken", "passes", "seconds")
+    }
+    return {"name": name, "attacked": len(contest.labels), **sums}

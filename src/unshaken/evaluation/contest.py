@@ -1,0 +1,97 @@
+"""One batch of images against one budget. The only place where an image is declared broken."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from unshaken import losses
+from unshaken.attacks import AttackFunction
+from unshaken.errors import InputError
+from unshaken.evaluation import findings
+from unshaken.evaluation.subject import Subject
+from unshaken.threat import Threat
+
+ROUNDING = 1e-5  # an attack that needs pulling back further than this has broken the rules
+
+
+@dataclass
+class StageCost:
+    name: str
+    attacked: int = 0
+    broken: int = 0
+    passes: int = 0
+    seconds: float = 0.0
+
+
+class Contest:
+    def __init__(self, subject: Subject, threat: Threat, images: Tensor, labels: Tensor) -> None:
+        self.subject, self.threat = subject, threat
+        self.images, self.labels = images, labels
+        self.stages: list[StageCost] = []
+        self.findings: list[str] = []
+        self.standing = torch.ones_like(labels, dtype=torch.bool)
+        self.broken_in = torch.full_like(labels, -1)
+        """Per image, the position in `stages` of the stage that broke it."""
+        self.examples = images.clone()
+        """Per image, the verified example, or else the image itself."""
+        with self.stage("clean"):
+            self.clean_predictions, self.clean_logits = subject.judge(images)
+            self.standing = self.clean_predictions == labels
+        self.predictions = self.clean_predictions.clone()
+        self.margins = losses.margin(self.clean_logits, labels)
+        """Per image, the lowest margin reached."""
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Book what the block costs and what it breaks under `name`."""
+        before, passes, start = self.standing.clone(), self.subject.passes, time.perf_counter()
+        self.stages.append(cost := StageCost(name, attacked=int(before.sum())))
+        yield
+        fallen = before & ~self.standing
+        self.broken_in[fallen] = len(self.stages) - 1
+        cost.broken, cost.passes = int(fallen.sum()), self.subject.passes - passes
+        cost.seconds = time.perf_counter() - start
+
+    def submit(self, rows: Tensor, candidates: Tensor) -> None:
+        """Trust nothing: pull each candidate into budget and range, then ask the model itself."""
+        if not len(rows):
+            return
+        images = self.images[rows]
+        candidates = candidates.detach().to(images)
+        points = self.threat.around(images).project(candidates.where(~candidates.isnan(), images))
+        if not (points - candidates).abs().max() <= ROUNDING:
+            self.findings.append(findings.out_of_bounds(self.stages[-1].name))
+        predictions, logits = self.subject.judge(points)
+        self.approach(rows, losses.margin(logits, self.labels[rows]))
+        fooled = ((predictions != self.labels[rows]) & self.standing[rows]).nonzero().squeeze(1)
+        # Several candidates may break one image. Keep the first, whole.
+        first = torch.full_like(self.labels, len(rows)).scatter_reduce(
+            0, rows[fooled], fooled, "amin"
+        )
+        winners = first[first < len(rows)]
+        self.examples[rows[winners]] = points[winners]
+        self.predictions[rows[winners]] = predictions[winners]
+        self.standing[rows[winners]] = False
+
+    def approach(self, rows: Tensor, margins: Tensor) -> None:
+        """Note how close an attack came."""
+        self.margins.scatter_reduce_(0, rows, margins.nan_to_num(torch.inf), "amin")
+
+    def attack(
+        self, attack: AttackFunction, tick: Callable[[float], None] = lambda _: None
+    ) -> None:
+        """Run an attack on every image that still stands."""
+        batches = self.standing.nonzero().squeeze(1).split(self.subject.batch_size)
+        for done, rows in enumerate(batches if self.standing.any() else (), 1):
+            candidates = attack(self.subject, self.images[rows], self.labels[rows], self.threat)
+            if not isinstance(candidates, Tensor) or candidates.shape != self.images[rows].shape:
+                raise InputError(
+                    f"The attack {self.stages[-1].name!r} must return one image for each that it "
+                    "is given, as a tensor of the same shape."
+                )
+            self.submit(rows, candidates)
+            tick(done / len(batches))

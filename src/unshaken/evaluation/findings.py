@@ -1,0 +1,89 @@
+"""What can make a figure doubtful, in the words that the user reads. Each starts with its name."""
+
+TRAINING_MODE = (
+    "Training mode: the model was left in training mode. It was evaluated in eval mode, and has "
+    "its own modes back."
+)
+NO_GRAD = (
+    "Gradients switched off: the call was made under no_grad or inference_mode. Gradients were "
+    "switched on for the attacks."
+)
+ROUNDING = (
+    "Rounding: the model rounds or quantises values, which masks its gradient. The attacks passed "
+    "the gradient straight through the rounding."
+)
+MISLEADING_GRADIENTS = (
+    "Misleading gradients: longer or gradient-free attacks kept getting closer than short gradient "
+    "attacks, so the search was widened. Plain PGD would overstate this model's robustness."
+)
+CONSTANT = (
+    "Constant predictions: the model predicts nearly one class whatever it sees, so its robust "
+    "accuracy only reflects how common that class is."
+)
+AT_CHANCE = (
+    "At chance: clean accuracy is no better than guessing. If the model is trained, the likely "
+    "cause is its preprocessing or the order of the labels."
+)
+NAN_OUTPUT = "NaN output: the model returned NaN for some images, which count as misclassified."
+SEEN_IN_TRAINING = (
+    "Not a test set: the run trained on these images or chose its checkpoint with them, so the "
+    "figures are optimistic."
+)
+
+
+def squashed_output(function: str) -> str:
+    kind = {"log_softmax": "log-softmax", "expit": "sigmoid"}.get(function, function)
+    values = "log-probabilities" if function == "log_softmax" else "probabilities"
+    return (
+        f"Output of a {kind}: the model returns {values}, which weaken attacks. "
+        "The attacks worked on the logits behind them."
+    )
+
+
+def scaled_logits(spread: float) -> str:
+    return (
+        f"Scaled logits: they typically span {spread:.2g}, a scale that can blind attacks based on "
+        "cross-entropy. The attacks worked on rescaled logits."
+    )
+
+
+def random_model(draws: int) -> str:
+    return (
+        "Random model: its output differs from pass to pass. Gradients were averaged over passes, "
+        f"and the figures are those of its mean logits over {draws} passes."
+    )
+
+
+def gradient_repaired(fault: str) -> str:
+    return (
+        f"Masked gradient: the model's gradient is {fault}. The attacks used a repaired one, which "
+        "bypasses the step that breaks it."
+    )
+
+
+def no_gradient(fault: str) -> str:
+    return (
+        f"No usable gradient: the model's gradient is {fault}, and could not be repaired. Only "
+        "gradient-free search can attack it, which may stop several points above the true figure."
+    )
+
+
+def weak_suite(name: str) -> str:
+    return (
+        f"Loose upper bound: {name} is not a full evaluation, and can overstate robustness. "
+        "Report the figure of the standard suite."
+    )
+
+
+def out_of_bounds(stage: str) -> str:
+    return (
+        f"Invalid examples: {stage} returned images outside the budget or outside [0, 1]. "
+        "They were pulled back inside before they were classified."
+    )
+
+
+def spoilt_pictures(count: int) -> str:
+    return (
+        f"Rounded examples: {count} of the PNG files no longer fool the model within the budget "
+        "after rounding to 8 bits. Their names end in -spoilt. The figures do not depend on them."
+    )

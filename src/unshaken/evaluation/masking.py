@@ -1,0 +1,71 @@
+"""Curves against the budget that show whether a model's gradients mislead."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from unshaken import losses
+from unshaken.attacks import Fgsm, Pgd
+from unshaken.evaluation.api import Budget, Limits, opened
+from unshaken.evaluation.contest import Contest
+from unshaken.evaluation.request import Candidate, ModelName
+from unshaken.threat import Threat
+
+POINTS = 9
+LARGE_BUDGET = 0.5  # per pixel: enough to turn any image plain grey
+
+
+@dataclass(frozen=True)
+class MaskingCurves:
+    fgsm_loss: list[tuple[float, float]]
+    """(eps, mean cross-entropy under FGSM), up to twice the budget. It should rise steadily."""
+    pgd_accuracy: list[tuple[float, float]]
+    """(eps, accuracy under PGD), up to a budget that erases the image. It should reach zero."""
+    findings: list[str]
+
+    def __str__(self) -> str:
+        rows = zip(self.fgsm_loss, self.pgd_accuracy, strict=False)
+        lines = [f"{a:8.4f} {loss:10.3f} {b:12.4f} {share:13.1%}" for (a, loss), (b, share) in rows]
+        header = f"{'eps':>8} {'FGSM loss':>10} {'eps':>12} {'PGD accuracy':>13}"
+        return "\n".join([header, *lines, *(f"! {finding}" for finding in self.findings)])
+
+
+def masking_curves(
+    model: nn.Module | ModelName | Candidate,
+    data: Any = None,
+    *,
+    eps: Budget | None = None,
+    norm: str | None = None,
+    steps: int = 7,
+    limit: int | None = 1000,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+) -> MaskingCurves:
+    Limits(seed=seed, limit=limit)
+    Pgd(steps=steps)
+    with opened(model, data, eps, norm, seed, device, limit, None) as (request, subject):
+        nominal, count = request.threats[0], len(request.images)
+        pixels = 1 if nominal.norm == "linf" else request.images.pixels[:1].numel()
+        shares = [point / (POINTS - 1) for point in range(POINTS)]
+        loss = dict.fromkeys((2 * nominal.eps * share for share in shares), 0.0)
+        accuracy = dict.fromkeys((LARGE_BUDGET * pixels**0.5 * share for share in shares), 0)
+        for first in range(0, count, subject.batch_size):
+            images, labels = request.batch(slice(first, first + subject.batch_size))
+            for size in loss:
+                points = Fgsm()(subject, images, labels, Threat(size, nominal.norm))
+                loss[size] += float(losses.cross_entropy(subject.judge(points)[1], labels).sum())
+            for size in accuracy:
+                contest = Contest(subject, Threat(size, nominal.norm), images, labels)
+                with contest.stage("pgd"):
+                    contest.attack(Pgd(steps=steps, step_size=2.5 * size / steps))
+                accuracy[size] += int(contest.standing.sum())
+        findings = list(subject.findings)
+    if any(after < before for before, after in pairwise(loss.values())):
+        findings.append("Sign of masking: the loss under FGSM does not rise with the budget.")
+    if [*accuracy.values()][-1] > 0.01 * count:
+        findings.append("Sign of masking: PGD leaves images standing at an overwhelming budget.")
+    curves = ([(size, total / count) for size, total in sums.items()] for sums in (loss, accuracy))
+    return MaskingCurves(next(curves), next(curves), findings)

@@ -1,0 +1,133 @@
+"""From the ways of naming a model, data and budgets to the things themselves."""
+
+from dataclasses import dataclass, field
+from os import PathLike, fspath
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unshaken import models
+from unshaken.data import Images, Source, as_floats, open_data
+from unshaken.data.holdout import hold_out
+from unshaken.errors import InputError
+from unshaken.evaluation import findings
+from unshaken.runs import RunFolder, is_run, load
+from unshaken.runs.config import FROM_PYTHON
+from unshaken.runs.loading import open_model
+from unshaken.threat import Threat
+
+ModelName = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model to evaluate. A run folder also supplies data and a budget."""
+
+    model: nn.Module | ModelName
+    weights: ModelName | None = None
+    network: nn.Module | str | None = None
+    """For a run of the user's own network: that network."""
+    which: str = "best"
+    live: bool = False
+
+    @property
+    def run(self) -> RunFolder | None:
+        named = isinstance(self.model, str | PathLike) and self.model not in models.ARCHITECTURES
+        return RunFolder(self.model) if named and is_run(self.model) else None  # type: ignore[arg-type]
+
+    @property
+    def name(self) -> str:
+        named = isinstance(self.model, str | PathLike)
+        return fspath(self.model) if named else type(self.model).__name__  # type: ignore[arg-type]
+
+    def open(self, images: Images) -> nn.Module:
+        if run := self.run:
+            model = load(run.path, self.which, live=self.live, model=self.network)
+        elif self.network is not None or self.live or self.which != "best":
+            raise InputError(
+                f"{self.name} is not a run folder, so it has no checkpoints to choose."
+            )
+        elif isinstance(self.model, nn.Module) and self.weights is None:
+            return self.model
+        else:
+            model = open_model(self.model, images.shape, int(images.labels.max()) + 1)
+            brings_weights = isinstance(self.model, nn.Module) or models.names_code(self.name)
+            if self.weights is None and not brings_weights:
+                raise InputError(
+                    f"{self.name} is an untrained network. Add weights, or pass a run folder."
+                )
+        return (model if self.weights is None else models.load_weights(model, self.weights)).eval()
+
+
+@dataclass(frozen=True)
+class Request:
+    model: nn.Module
+    images: Images
+    source: Source
+    threats: list[Threat]
+    """From the largest budget down."""
+    device: torch.device
+    findings: list[str] = field(default_factory=list)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return models.parameter_type(self.model)
+
+    def batch(self, rows: slice) -> tuple[Tensor, Tensor]:
+        labels = self.images.labels[rows]
+        pixels = self.images.pixels[slice(*rows.indices(len(self.images)))].to(self.device)
+        return as_floats(pixels, self.dtype).contiguous(), labels.to(self.device)
+
+
+def open_request(
+    candidate: Candidate,
+    data: Any,
+    eps: Any,
+    norm: str | None,
+    limit: int | None,
+    device: torch.device,
+) -> Request:
+    doubts = []
+    if run := candidate.run:
+        config, facts = run.config(), run.facts()
+        if eps is None and (norm or config.norm).lower() == config.norm:
+            eps = config.eps
+        source, images = _run_data(run) if data is None else _given_data(data)
+        norm, doubts = norm or config.norm, list(facts.findings)
+        if config.select_on == "val" and images.digest() in facts.hashes.values():
+            doubts.append(findings.SEEN_IN_TRAINING)
+    elif data is None:
+        open_model(candidate.model, (3, 64, 64), 2)  # a mistyped run folder is the likelier mistake
+        raise InputError("data must be given, unless the model is a run folder.")
+    else:
+        source, images = _given_data(data)
+    budgets = list(eps) if isinstance(eps, list | tuple) and eps else [eps]
+    threats = sorted({source.threat(e, norm or "linf") for e in budgets}, key=lambda t: -t.eps)
+    threats[0].check(images.shape)
+    model = candidate.open(images)
+    return Request(model, images.first(limit or len(images)), source, threats, device, doubts)
+
+
+def _given_data(data: Any) -> tuple[Source, Images]:
+    source = open_data(data)
+    return source, source.testing()
+
+
+def _run_data(run: RunFolder) -> tuple[Source, Images]:
+    """The run's test images: never those that it trained on."""
+    config = run.config()
+    if config.data == FROM_PYTHON:
+        raise InputError(f"{run.path} was trained on Python objects. Pass test images as data.")
+    source = open_data(config.data)
+    if config.test:
+        everything = source.training()
+        if everything.digest() != run.facts().hashes["data"]:
+            raise InputError(
+                f"{source.name} has changed since {run.path} held its test images out of it. "
+                "Restore it, or pass other test images as data."
+            )
+        return source, hold_out(everything, config.test)[1]
+    if not source.has_test_split:
+        raise InputError(f"{run.path} trained on all of {source.name}. Pass test images as data.")
+    return source, source.testing()

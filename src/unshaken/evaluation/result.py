@@ -1,0 +1,183 @@
+"""The verdict, and how it is added up from chunks."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unshaken import losses
+from unshaken.data import Images
+from unshaken.data.spool import Spool
+from unshaken.evaluation import findings
+from unshaken.evaluation.chunks import Outcome
+from unshaken.runs.folder import versions
+from unshaken.threat import Threat
+
+FORMAT = 1
+GALLERY_SIZE = 8
+PER_IMAGE = ("predictions", "adversarial_predictions", "robust", "margin")
+Z_95 = 1.959964
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """Accuracies are fractions of all images. Per-image fields are in input order."""
+
+    clean_accuracy: float
+    robust_accuracy: float
+    """The share that survived every attack: an upper bound on the truth, not a certificate."""
+    interval: tuple[float, float]
+    """95% confidence, for the error that comes from testing a finite sample."""
+    majority_baseline: float
+    """What always predicting the commonest class would score."""
+    findings: list[str]
+    eps: float
+    norm: str
+    suite: str
+    seed: int
+    count: int
+    passes: int
+    seconds: float
+    versions: dict[str, str] = field(repr=False)
+    model: dict[str, Any] = field(repr=False)
+    data: dict[str, Any] = field(repr=False)
+    curve: list[dict[str, float]] = field(repr=False)
+    """Robust accuracy at each budget that was asked for, from the smallest up."""
+    stages: list[dict[str, Any]] = field(repr=False)
+    per_class: list[dict[str, Any]] = field(repr=False)
+    labels: Tensor = field(repr=False)
+    predictions: Tensor = field(repr=False)
+    adversarial_predictions: Tensor = field(repr=False)
+    robust: Tensor = field(repr=False)
+    broken_by: list[str | None] = field(repr=False)
+    """The stage that broke the image: "clean" if it was wrong from the start."""
+    margin: Tensor = field(repr=False)
+    """The lowest lead of the true class's logit that any attack reached."""
+    adversarial: Tensor = field(repr=False)
+    """The verified example, or else the input. Read from disk on demand when large."""
+    gallery: dict[str, Tensor] = field(repr=False)
+    """The first few broken images: their index, clean pixels and adversarial pixels."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but pixels, ready for JSON."""
+        values = {f.name: getattr(self, f.name) for f in fields(self)}
+        del values["adversarial"], values["gallery"]
+        values["margin"] = self.margin.nan_to_num()
+        plain = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in values.items()}
+        return {"format": FORMAT, **plain}
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        lines = [
+            f"clean accuracy   {self.clean_accuracy:6.1%}",
+            f"robust accuracy  {self.robust_accuracy:6.1%}  (95% interval {low:.1%} to {high:.1%})",
+            f"under {Threat(self.eps, self.norm)}, suite {self.suite}, on {self.count:,} images",  # type: ignore[arg-type]
+        ]
+        if len(self.curve) > 1:
+            lines += [f"  eps {p['eps']:<9.4g}{p['robust_accuracy']:6.1%}" for p in self.curve]
+        return "\n".join([*lines, *(f"! {finding}" for finding in self.findings)])
+
+
+def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+    spread = Z_95 * math.sqrt(successes * (count - successes) / count + Z_95**2 / 4)
+    middle, scale = successes + Z_95**2 / 2, count + Z_95**2
+    share = successes / count  # rounding must not leave it outside its own interval
+    low, high = (middle - spread) / scale, (middle + spread) / scale
+    return max(0.0, min(share, low)), min(1.0, max(share, high))
+
+
+class Tally:
+    """Collects chunks. It keeps a few numbers per image, and sends the pixels to a spool."""
+
+    def __init__(self, images: Images, threats: list[Threat], dtype: torch.dtype) -> None:
+        self.labels, self.threats = images.labels, threats
+        self.examples = Spool(images.shape, dtype)
+        self.findings: list[str] = []
+        self._per_image: dict[str, list[Tensor]] = defaultdict(list)
+        self._gallery: dict[str, list[Tensor]] = defaultdict(list)
+        self._broken_by: list[str | None] = []
+        self._stages: dict[str, dict[str, Any]] = {}
+        self._survivors = torch.zeros(len(threats), dtype=torch.long)
+
+    def add(self, outcome: Outcome, clean: Tensor) -> None:
+        room = GALLERY_SIZE - sum(map(len, self._gallery["index"]))
+        shown = (outcome["broken_in"] > 0).nonzero().squeeze(1)[:room]
+        self._gallery["index"].append(shown + len(self.examples))
+        self._gallery["clean"].append(clean.cpu()[shown])
+        self._gallery["adversarial"].append(outcome["examples"][shown])
+        self.examples.append(outcome["examples"])
+        for key in PER_IMAGE:
+            self._per_image[key].append(outcome[key])
+        names = [*(stage["name"] for stage in outcome["stages"]), None]
+        self._broken_by += [names[position] for position in outcome["broken_in"].tolist()]
+        for stage in outcome["stages"]:
+            total = self._stages.get(stage["name"], defaultdict(int))
+            sums = {key: total[key] + value for key, value in stage.items() if key != "name"}
+            self._stages[stage["name"]] = stage | sums
+        self._survivors += torch.tensor(outcome["survivors"])
+        self.findings += outcome["findings"]
+
+    @property
+    def passes(self) -> int:
+        return sum(stage["passes"] for stage in self._stages.values())
+
+    def result(self, class_names: tuple[str, ...] | None, classes: int, **rest: Any) -> Evaluation:
+        per_image: dict[str, Any] = {
+            key: torch.cat(parts) for key, parts in self._per_image.items()
+        }
+        labels, robust, count = self.labels, per_image["robust"], len(self.labels)
+        correct = per_image["predictions"] == labels
+        doubts = self.findings + _doubts(per_image["predictions"], labels, classes)
+        shares = [survivors / count for survivors in self._survivors.tolist()]
+        curve = zip(self.threats, shares, strict=True)
+        return Evaluation(
+            clean_accuracy=int(correct.sum()) / count,
+            robust_accuracy=int(robust.sum()) / count,
+            interval=wilson_interval(int(robust.sum()), count),
+            majority_baseline=int(labels.bincount().max()) / count,
+            findings=list(dict.fromkeys(doubts)),
+            versions=versions(),
+            eps=self.threats[0].eps,
+            norm=self.threats[0].norm,
+            count=count,
+            curve=[{"eps": threat.eps, "robust_accuracy": share} for threat, share in curve][::-1],
+            stages=list(self._stages.values()),
+            per_class=_per_class(labels, correct, robust, class_names),
+            labels=labels,
+            broken_by=self._broken_by,
+            adversarial=self.examples.tensor(),
+            gallery={key: torch.cat(parts) for key, parts in self._gallery.items()},
+            **(rest | per_image),
+        )
+
+
+def _doubts(predictions: Tensor, labels: Tensor, classes: int) -> list[str]:
+    doubts = [findings.NAN_OUTPUT] if (predictions < 0).any() else []
+    correct, count = int((predictions == labels).sum()), len(labels)
+    if count >= 8 and losses.nearly_one_class(predictions + 1, labels):
+        doubts.append(findings.CONSTANT)
+    elif count >= 30 and wilson_interval(correct, count)[0] <= 1 / classes:
+        doubts.append(findings.AT_CHANCE)
+    return doubts
+
+
+def _per_class(
+    labels: Tensor, correct: Tensor, robust: Tensor, names: tuple[str, ...] | None
+) -> list[dict[str, Any]]:
+    counts, clean, kept = (
+        labels.bincount(weights).tolist() for weights in (None, correct.double(), robust.double())
+    )
+    return [
+        {
+            "label": label,
+            "name": names[label] if names and label < len(names) else str(label),
+            "count": count,
+            "clean_accuracy": clean[label] / count,
+            "robust_accuracy": kept[label] / count,
+        }
+        for label, count in enumerate(counts)
+        if count
+    ]

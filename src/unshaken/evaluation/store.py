@@ -1,0 +1,83 @@
+"""An evaluation's folder: finished chunks while it runs, the verdict and examples afterwards."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unshaken.data.images import block_size
+from unshaken.data.spool import Spool
+from unshaken.errors import InputError
+from unshaken.evaluation.chunks import Outcome
+from unshaken.evaluation.result import Evaluation
+from unshaken.runs import files
+
+VERDICT = "evaluation.json"
+GALLERY = "gallery.safetensors"
+
+
+def save_verdict(result: Evaluation, folder: Path) -> None:
+    files.write_tensors(folder / GALLERY, result.gallery)
+    files.write_json(folder / VERDICT, result.to_dict())
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._progress = folder / "progress"
+        self._request = folder / "request.safetensors"
+
+    @contextmanager
+    def evaluating(self, request: dict[str, Any], logits: Tensor) -> Iterator[None]:
+        """Hold the folder for a new evaluation, or for the unfinished one with this request.
+
+        `logits`, on a few images, tell apart models that differ only in their code.
+        """
+        self._check_free(request, logits)
+        with files.claimed(self.folder):
+            self._check_free(request, logits)
+            files.write_tree(self._request, {**request, "logits": logits})
+            self._progress.mkdir(exist_ok=True)
+            yield
+            shutil.rmtree(self._progress)
+            self._request.unlink()
+
+    def remembered(self, number: int, compute: Callable[[], Outcome]) -> Outcome:
+        path = self._progress / f"{number}.safetensors"
+        if path.exists():
+            return files.read_tree(path)
+        files.write_tree(path, outcome := compute())
+        return outcome
+
+    def save_examples(self, examples: Spool) -> None:
+        size = block_size(examples.shape[1:])
+        header = {"descr": examples[:0].numpy().dtype.str, "fortran_order": False}
+        with files.replacing(self.folder / "adversarial.npy") as file:
+            np.lib.format.write_array_header_1_0(file, header | {"shape": examples.shape})
+            for start in range(0, len(examples), size):
+                file.write(examples[start : start + size].numpy().data)
+
+    def _check_free(self, request: dict[str, Any], logits: Tensor) -> None:
+        def refuse(reason: str) -> InputError:
+            return InputError(f"{self.folder} {reason} Choose another output folder.")
+
+        if not (contents := files.contents(self.folder)):
+            return
+        if self._request.name not in contents:
+            finished = "already holds a verdict, which is never overwritten."
+            raise refuse(finished if VERDICT in contents else "already exists and is not empty.")
+        stored = files.read_tree(self._request)
+        changed = [key for key in request if request[key] != stored.get(key)]
+        if not changed and not _alike(logits.cpu(), stored["logits"]):
+            changed = ["model"]
+        if changed:
+            raise refuse(f"holds an unfinished evaluation with another {' and '.join(changed)}.")
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-3, equal_nan=True)

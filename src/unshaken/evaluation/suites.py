@@ -1,0 +1,93 @@
+"""A suite is a list of stages, each of which attacks the images that are still standing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from unshaken import attacks
+from unshaken.attacks import Attack, AttackFunction
+from unshaken.attacks.gradient import Model
+from unshaken.errors import InputError, unknown
+from unshaken.evaluation import race
+from unshaken.evaluation.contest import Contest
+from unshaken.threat import Threat
+
+Tick = Callable[[float], None]
+SuiteEntry = str | AttackFunction
+
+SUITES = {
+    "standard": "our race of targeted attacks, widened until it finds nothing more; the default",
+    "quick": "the race's first rounds only; a loose upper bound",
+    "autoattack": "the reference package under our checks; needs the autoattack extra",
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    run: Callable[[Contest, Tick], None]
+    thorough: bool = False
+    """Whether its figure can stand as a verdict."""
+
+
+def entries(suite: SuiteEntry | Sequence[SuiteEntry]) -> list[SuiteEntry]:
+    """Checks each entry, and turns the names of attacks into attacks."""
+    listed = list(suite) if isinstance(suite, list | tuple) else [suite]
+    if not listed:
+        raise InputError("The suite is empty. Name a suite or an attack.")
+    for entry in listed:
+        if not callable(entry) and entry not in (*SUITES, *attacks.ATTACKS):
+            raise unknown("suite or attack", entry, [*SUITES, *attacks.ATTACKS])
+        if entry == "autoattack" and find_spec("pyautoattack") is None:
+            raise InputError("The autoattack suite needs a package: pip install pyautoattack")
+    return [attacks.named(e) if isinstance(e, str) and e not in SUITES else e for e in listed]  # type: ignore[misc]
+
+
+def stage(entry: SuiteEntry) -> Stage:
+    match entry:
+        case "standard":
+            return Stage("standard", race.full, thorough=True)
+        case "quick":
+            return Stage("quick", race.opening)
+        case "autoattack":
+            return _attack_stage("autoattack", _reference_package, thorough=True)
+    assert callable(entry)
+    return _attack_stage(_describe(entry), entry)
+
+
+def _attack_stage(name: str, attack: AttackFunction, thorough: bool = False) -> Stage:
+    def run(contest: Contest, tick: Tick) -> None:
+        with contest.stage(name):
+            contest.attack(attack, tick)
+
+    return Stage(name, run, thorough)
+
+
+def _describe(attack: AttackFunction) -> str:
+    names = {kind: name for name, kind in attacks.ATTACKS.items()}
+    if not isinstance(attack, Attack) or type(attack) not in names:
+        return getattr(attack, "__name__", type(attack).__name__)
+    changed = ", ".join(f"{k}={v}" for k, v in attack.model_dump(exclude_defaults=True).items())
+    return names[type(attack)] + (f"({changed})" if changed else "")
+
+
+def _reference_package(model: Model, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+    from pyautoattack import AutoAttack
+
+    reference = AutoAttack(
+        model,
+        norm={"linf": "Linf", "l2": "L2"}[threat.norm],
+        eps=threat.eps,
+        seed=int(torch.randint(2**31, ())),
+        device=images.device,
+    )
+    with torch.no_grad():
+        classes = model(images[:1]).shape[1]
+    # Its standard version assumes ten classes or more, and its targeted loss four.
+    reference.apgd_targeted.n_target_classes = reference.fab.n_target_classes = min(9, classes - 1)
+    if classes < 4:
+        reference.attacks_to_run.remove("apgd-t")
+    return reference.run_standard_evaluation(images.contiguous(), labels, batch_size=len(images))[0]
