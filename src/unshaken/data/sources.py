@@ -16,6 +16,7 @@ from unshaken.data.npz import npz_splits
 from unshaken.errors import InputError, unknown
 from unshaken.threat import Threat
 
+SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
 NAMED_DATA = {"sample": "Fashion-MNIST (Zalando Research): 10,000 training and 1,000 test images"}
 FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
@@ -79,7 +80,7 @@ def open_data(data: Any) -> Source:
 
 def _open_named(name: str | PathLike[str]) -> Source:
     if name == "sample":
-        sample = _open_named(Path(__file__).parent / "sample" / "fashion-mnist.npz")
+        sample = _open_named(SAMPLE)
         return replace(sample, name="sample", usual_eps=0.1, class_names=FASHION_CLASSES)
     path = Path(name).expanduser()
     if path.is_file():

@@ -23,8 +23,9 @@ from unshaken.evaluation.store import Store, save_verdict
 from unshaken.evaluation.subject import PROBE_IMAGES, Subject, examined
 from unshaken.evaluation.suites import Stage, SuiteEntry
 from unshaken.progress import Display
-from unshaken.runtime import isolated, pick_device
+from unshaken.runtime import isolated, pick_device, reusing_memory
 from unshaken.settings import Count, Seed, Settings
+from unshaken.threat import parse_eps
 
 Budget = float | str
 
@@ -121,7 +122,7 @@ def attack(
     chosen = attacks.named(name, **options)
     with ExitStack() as stack:
         request, subject = stack.enter_context(
-            opened(model, (images, labels), eps, norm, seed, device, None, batch_size)
+            opened(model, (images, labels), parse_eps(eps), norm, seed, device, None, batch_size)
         )
         (threat,), size = request.threats, subject.batch_size
         run = _with_source(chosen, request, stack)
@@ -149,7 +150,7 @@ def opened(
 ) -> Iterator[tuple[Request, Subject]]:
     """Everything checked and examined, and the caller shielded from what follows."""
     place = pick_device(device)
-    with isolated(seed, place):
+    with isolated(seed, place), reusing_memory():
         request = open_request(_candidate(model), data, eps, norm, limit, place)
         probe, _ = request.batch(slice(PROBE_IMAGES))
         with examined(request.model, probe, request.threats[0], batch_size) as subject:

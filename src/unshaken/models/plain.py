@@ -16,7 +16,8 @@ def small_cnn(shape: Shape, classes: int) -> nn.Module:
         layers += [*conv_norm(inputs, outputs, stride=2), nn.ReLU()]
         inputs, height, width = outputs, math.ceil(height / 2), math.ceil(width / 2)
     layers += [*conv_norm(inputs, 64), nn.ReLU(), nn.Flatten()]
-    hidden = [nn.Linear(64 * height * width, 128), nn.ReLU()]
+    # Without the norm, the papers' learning rate of 0.1 kills most hidden units in a few steps.
+    hidden = [nn.Linear(64 * height * width, 128), nn.LayerNorm(128), nn.ReLU()]
     return nn.Sequential(*layers, *hidden, nn.Linear(128, classes))
 
 

@@ -2,6 +2,7 @@
 
 from unshaken.runtime.hardware import Runtime, pick_device
 from unshaken.runtime.isolation import evaluation_mode, isolated, random_state, set_random_state
+from unshaken.runtime.memory import reusing_memory
 from unshaken.runtime.network import Network
 
 __all__ = [
@@ -11,5 +12,6 @@ __all__ = [
     "isolated",
     "pick_device",
     "random_state",
+    "reusing_memory",
     "set_random_state",
 ]

@@ -12,7 +12,7 @@ from unshaken.errors import InputError
 from unshaken.progress import Display
 from unshaken.runs import Config, RunFolder, load
 from unshaken.runs.loading import built_in_model
-from unshaken.runtime import isolated, pick_device
+from unshaken.runtime import isolated, pick_device, reusing_memory
 from unshaken.training.loop import Loop, Run
 from unshaken.training.method import Method
 from unshaken.training.plan import Objects, make_plan
@@ -111,7 +111,7 @@ def train_from(
     with isolated(config.seed, device):
         plan = make_plan(config, objects, device)
     # Seeded afresh, so that the form in which the data came does not change the run.
-    with isolated(config.seed + 1, device):
+    with isolated(config.seed + 1, device), reusing_memory():
         loop = Loop(plan, folder, display, start)
         with folder.training(plan.config, plan.facts, resuming) if folder else nullcontext():
             display.say(plan.describe())

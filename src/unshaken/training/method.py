@@ -14,6 +14,7 @@ from unshaken.training.parts.perturbation import Perturbation
 from unshaken.training.parts.schedules import Cyclic, Schedule, Weight
 from unshaken.training.parts.selection import Selection
 from unshaken.training.parts.terms import Consistency, CrossEntropy, Custom, Ensembling, Mart, Term
+from unshaken.training.parts.watchdog import Watchdog
 from unshaken.training.step import VIEWS, View
 
 
@@ -21,6 +22,7 @@ class Method(Settings):
     name: str = "custom"
     attack: Adversary | None
     loss: Annotated[tuple[Term, ...], Field(min_length=1)]
+    watchdog: Watchdog | None = None
     perturbation: Perturbation | None = None
     averaging: Averaging | None = None
     optimiser: Optimiser = Sgd()
@@ -75,6 +77,8 @@ class Method(Settings):
                 "the weight perturbation climbs the loss of adversarial images, but no attack "
                 "makes any. Add an attack, or set its objective to training-loss."
             )
+        if self.watchdog and attack is None:
+            yield "the watchdog audits an attack, and there is none. Set watchdog to null."
         if isinstance(attack, Pgd) and attack.objective == "kl" and attack.start == "clean":
             yield "KL has no gradient at the clean image. Start the attack from jitter or noise."
         unweighted = isinstance(attack, Guidance) and attack.weight is None

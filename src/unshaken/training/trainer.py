@@ -19,6 +19,7 @@ from unshaken.training.parts import Custom, Cyclic, TwoStep
 from unshaken.training.parts.adversaries import Assault
 from unshaken.training.parts.averaging import Average
 from unshaken.training.parts.perturbation import perturbable
+from unshaken.training.parts.watchdog import Watch
 from unshaken.training.step import Step
 
 # Reading the loss makes the host wait for the device, so look for divergence only this often.
@@ -60,6 +61,9 @@ class Trainer:
             self.averages["delivered-average"] = Average(self.network, method.averaging.decay)
         if isinstance(method.attack, TwoStep) and method.attack.first_on == "own-average":
             self.averages["own-average"] = Average(self.network, method.attack.decay)
+        self.watch = None
+        if method.watchdog and method.attack:
+            self.watch = Watch(method.watchdog, method.attack)
         self._weights = perturbable(model)
         self._views = method.views
 
@@ -125,7 +129,10 @@ class Trainer:
         assault = Assault(
             step, crossing, ensembling, method.consistency_weight, method.schedule, guide
         )
-        step.images["adversarial"] = method.attack(assault)
+        attack = self.watch.attack if self.watch else method.attack
+        step.images["adversarial"] = attack(assault)
+        if self.watch and self.watch.due(step) and self.watch.audit(step):
+            self.optimiser.state.clear()  # its momentum leads back into the collapse
         self.diagnostics.record("crossed_share", ~crossing.holding)
         self.diagnostics.record("crossing_step", crossing.step)
         if crossing.keep_points:
@@ -160,6 +167,8 @@ class Trainer:
         if epoch_over:
             figures = {"epoch": epoch, "lr": self.optimiser.param_groups[0]["lr"]}
             figures |= self.diagnostics.close_epoch()
+            if self.watch:
+                figures |= {"attack_level": self.watch.level, "rollbacks": self.watch.rollbacks}
             if "two_step_share" in figures:
                 before = self.history[-1]["net_epochs"] if self.history else 0
                 figures["net_epochs"] = before + 1 + figures["two_step_share"]
@@ -180,6 +189,7 @@ class Trainer:
             "optimiser": {str(k): v for k, v in self.optimiser.state_dict()["state"].items()},
             "averages": {k: v.network.module.state_dict() for k, v in self.averages.items()},
             "tables": self.tables,
+            "watch": self.watch.state_dict() if self.watch else {},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -189,6 +199,8 @@ class Trainer:
         self.network.module.load_state_dict(state["model"])
         for name, average in self.averages.items():
             average.network.module.load_state_dict(state["averages"][name])
+        if self.watch:
+            self.watch.load_state_dict(state["watch"])
         device = self.network.runtime.device
         self.tables = {name: table.to(device) for name, table in state["tables"].items()}
         moments = {int(position): entry for position, entry in state["optimiser"].items()}

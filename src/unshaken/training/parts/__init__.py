@@ -7,6 +7,7 @@ from unshaken.training.parts.perturbation import Perturbation
 from unshaken.training.parts.schedules import Cyclic, Ramp, Stairs
 from unshaken.training.parts.selection import Selection
 from unshaken.training.parts.terms import Consistency, CrossEntropy, Custom, Ensembling, Mart
+from unshaken.training.parts.watchdog import Watchdog
 
 __all__ = [
     "Adam",
@@ -28,4 +29,5 @@ __all__ = [
     "Sgd",
     "Stairs",
     "TwoStep",
+    "Watchdog",
 ]

@@ -1,0 +1,83 @@
+"""Train with a cheap attack for as long as it is nearly as good as a strong one, and no longer."""
+
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from unshaken.attacks import white_box
+from unshaken.settings import Count, Settings, Share
+from unshaken.training.parts.adversaries import Adversary, Pgd
+from unshaken.training.step import Step
+
+AUDIT = white_box.Pgd(steps=8)
+AUDIT_IMAGES = 48
+
+
+class Watchdog(Settings):
+    """Audits the attack now and then. Its shortfall is the share it misses of the audit's harm."""
+
+    stronger: Annotated[tuple[Pgd, ...], Field(min_length=1)]
+    """The attacks to move on to, in order."""
+    every: Count = 32
+    tolerance: Share = 0.15
+    """A lasting shortfall above this brings in the next attack."""
+    collapse: Share = 0.6
+    """A single shortfall above this also takes the weights back to the last sound audit."""
+
+
+class Watch:
+    """A watchdog's state in one run."""
+
+    def __init__(self, watchdog: Watchdog, first: Adversary) -> None:
+        self.watchdog = watchdog
+        self.attacks = (first, *watchdog.stronger)
+        self.level = self.rollbacks = 0
+        self.shortfall = 0.0  # smoothed over audits
+        self.sound_weights: dict[str, Tensor] = {}
+
+    @property
+    def attack(self) -> Adversary:
+        return self.attacks[self.level]
+
+    def due(self, step: Step) -> bool:
+        return self.level + 1 < len(self.attacks) and step.clock.step % self.watchdog.every == 0
+
+    def audit(self, step: Step) -> bool:
+        """Judge this step's examples. Returns whether the weights were taken back."""
+        shortfall, model = _shortfall(step), step.network.module
+        self.shortfall = (self.shortfall + shortfall) / 2
+        collapsed = shortfall > self.watchdog.collapse and bool(self.sound_weights)
+        if collapsed:
+            model.load_state_dict(self.sound_weights)
+            self.rollbacks += 1
+        elif shortfall < self.watchdog.collapse / 2:
+            self.sound_weights = {key: value.clone() for key, value in model.state_dict().items()}
+        if collapsed or self.shortfall > self.watchdog.tolerance:
+            self.level, self.shortfall = self.level + 1, 0.0
+        return collapsed
+
+    def state_dict(self) -> dict[str, Any]:
+        return {k: getattr(self, k) for k in ("level", "rollbacks", "shortfall", "sound_weights")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+def _shortfall(step: Step) -> float:
+    model, labels = step.network.evaluating, step.labels[:AUDIT_IMAGES]
+    clean, cheap = (step.images[view][:AUDIT_IMAGES] for view in ("clean", "adversarial"))
+    strong = AUDIT(model, clean, labels, step.threat)
+    with torch.no_grad():
+        base, reached, possible = (
+            F.cross_entropy(
+                model(torch.cat([clean, cheap, strong])), labels.repeat(3), reduction="none"
+            )
+            .view(3, -1)
+            .mean(1)
+            .tolist()
+        )
+    # Harm too small to matter, as on an untrained network, is not worth a stronger attack.
+    return (possible - reached) / max(possible - base, 0.1)

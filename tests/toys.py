@@ -1,0 +1,63 @@
+"""Small models and data for the tests."""
+
+import torch
+from torch import nn
+
+
+def patterns(count, classes=10, shape=(3, 8, 8), seed=0, noise=0.15):
+    """Noisy copies of one random picture per class. Every seed has the same pictures."""
+    pictures = torch.rand(classes, *shape, generator=torch.Generator().manual_seed(99))
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randperm(count, generator=generator) % classes
+    images = pictures[labels] + noise * torch.randn(count, *shape, generator=generator)
+    return (images.clamp(0, 1) * 255).round() / 255, labels
+
+
+def tiny_cnn(classes=10, shape=(3, 8, 8), norm=True, seed=0):
+    torch.manual_seed(seed)
+    features = 8 * (shape[1] // 2) * (shape[2] // 2)
+    return nn.Sequential(
+        nn.Conv2d(shape[0], 8, 4, 2, 1),
+        nn.BatchNorm2d(8) if norm else nn.Identity(),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(features, classes),
+    )
+
+
+class Around(nn.Module):
+    """A model with a function before it and another after it."""
+
+    def __init__(self, model, before=lambda x: x, after=lambda logits: logits):
+        super().__init__()
+        self.model, self.before, self.after = model, before, after
+        self.eval()
+
+    def forward(self, x):
+        return self.after(self.model(self.before(x)))
+
+
+class PassCounter:
+    """Counts the images that go forward and backward through a model, and through its copies."""
+
+    def __init__(self, model):
+        self.forward = self.backward = 0
+
+        def count_backward(gradient):
+            self.backward += len(gradient)
+
+        def count_forward(_, inputs, output):
+            self.forward += len(output)
+            if output.requires_grad:
+                output.register_hook(count_backward)
+
+        model.register_forward_hook(count_forward)
+
+    @property
+    def total(self):
+        return self.forward + self.backward
+
+
+def same_weights(a, b):
+    a, b = a.state_dict(), b.state_dict()
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
