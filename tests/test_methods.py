@@ -19,7 +19,7 @@ from unshaken.training.presets import PRESETS
 # Forward and backward passes per image, late in a run, for a network with BatchNorm.
 PASSES = {
     ("clean",): (1, 1),
-    ("fgsm", "r-fgsm", "fbf", "n-fgsm"): (2, 2),
+    ("fast", "fgsm", "r-fgsm", "fbf", "n-fgsm"): (2, 2),
     ("nuat", "nuat-wa", "nuat-hybrid", "gat", "gat-wa"): (4, 3),
     ("nuat2", "nuat2-wa"): (5, 4),
     ("at",): (11, 11),
@@ -78,7 +78,7 @@ def test_every_parameter_gets_a_gradient_under_autocast(name):
     assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("nuat-hybrid", "fast")])
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "nuat-hybrid"])
 def test_a_step_reads_nothing_back_from_the_device(name):
     trainer = late_trainer(tiny_cnn(), name)
     trainer.clock.step = 16

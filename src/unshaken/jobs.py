@@ -1,5 +1,6 @@
 """What the commands do: the library's calls, strung together."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -46,14 +47,13 @@ def resume_and_judge(folder: Path, flags: Mapping[str, Any], display: Display) -
 
 
 def judge(candidate: Candidate, display: Display, **options: Any) -> Evaluation:
-    """Evaluate any model. A finished run that is judged as it stands keeps its first verdict."""
-    run = candidate.run
-    plain = candidate == Candidate(candidate.model, network=candidate.network)
-    if run and plain and not options.keys() - {"device"} and run.facts().finished:
-        return _judge_run(run.path, candidate.network, options.get("device", "auto"), display)
+    """Evaluate any model. A finished run that has no verdict yet keeps its standard one."""
     result = evaluate(candidate, **options, progress=display.shown)
+    as_it_stands = candidate == Candidate(candidate.model, network=candidate.network)
     if "out" in options:
         display.say(f"Report: {report(options['out'])}")
+    elif (run := candidate.run) and as_it_stands and options.keys() <= {"device"}:
+        _keep_first_verdict(result, run, display)
     return result
 
 
@@ -113,9 +113,14 @@ def _judge_run(
         device=device,
         progress=display.shown,
     )
-    if not (folder / VERDICT).exists():
-        with files.claimed(folder):
-            save_verdict(result, folder)
-    if not (folder / "report.html").exists():
-        display.say(f"Report: {report(folder)}")
+    _keep_first_verdict(result, RunFolder(folder), display)
     return result
+
+
+def _keep_first_verdict(result: Evaluation, run: RunFolder, display: Display) -> None:
+    kept = (run.path / VERDICT).exists() and (run.path / "report.html").exists()
+    if not kept and run.facts().finished and os.access(run.path, os.W_OK):
+        with files.claimed(run.path):
+            if not (run.path / VERDICT).exists():
+                save_verdict(result, run.path)
+            display.say(f"Report: {report(run.path)}")

@@ -98,8 +98,7 @@ def open_request(
         if config.select_on == "val" and images.digest() in facts.hashes.values():
             doubts.append(findings.SEEN_IN_TRAINING)
     elif data is None:
-        open_model(candidate.model, (3, 64, 64), 2)  # a mistyped run folder is the likelier mistake
-        raise InputError("data must be given, unless the model is a run folder.")
+        raise InputError(f"{candidate.name} is not a run folder, so data must be given.")
     else:
         source, images = _given_data(data)
     budgets = list(eps) if isinstance(eps, list | tuple) and eps else [eps]

@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -32,12 +34,20 @@ def import_model(name: str) -> nn.Module:
         if not callable(factory := getattr(module, function, None)):
             public = [key for key, value in vars(module).items() if callable(value)]
             raise unknown(f"callable in {place}:", function, public)
-        model = factory if isinstance(factory, nn.Module) else factory()
+        model = factory if isinstance(factory, nn.Module) else _call(factory, name)
     finally:
         sys.path.remove(folder)
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} returns a {type(model).__name__}. It must return an nn.Module.")
     return model
+
+
+def _call(factory: Callable[..., object], name: str) -> object:
+    try:
+        inspect.signature(factory).bind()
+    except TypeError:
+        raise InputError(f"{name} needs arguments. Name a function that takes none.") from None
+    return factory()
 
 
 def _import_file(path: Path) -> ModuleType:

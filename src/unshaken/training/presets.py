@@ -22,6 +22,7 @@ from unshaken.training.parts import (
     Sgd,
     Stairs,
     TwoStep,
+    Watchdog,
 )
 
 PRESETS: dict[str, Method] = {}
@@ -50,9 +51,12 @@ CLEAN = CrossEntropy(view="clean")
 
 _name(
     "fast",
-    "the default: two attack steps, with Muon and weight averaging",
+    "the default: Muon, and as few attack steps as the data allows",
     Method(
-        attack=Pgd(steps=2, size=0.75),
+        attack=Pgd(steps=1, size=1.25),
+        watchdog=Watchdog(
+            stronger=[Pgd(steps=k, size=a) for k, a in ((2, 0.75), (3, 0.55), (5, 0.4), (10, 0.25))]
+        ),
         loss=[ADVERSARIAL],
         optimiser=Muon(),
         schedule=Ramp(points={0: 0, 0.1: 1, 1: 0}, moves="per-step"),

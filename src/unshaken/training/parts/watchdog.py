@@ -22,7 +22,7 @@ class Watchdog(Settings):
     stronger: Annotated[tuple[Pgd, ...], Field(min_length=1)]
     """The attacks to move on to, in order."""
     every: Count = 32
-    tolerance: Share = 0.15
+    tolerance: Share = 0.28
     """A lasting shortfall above this brings in the next attack."""
     collapse: Share = 0.6
     """A single shortfall above this also takes the weights back to the last sound audit."""

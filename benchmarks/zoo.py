@@ -1,0 +1,86 @@
+"""Models of many sorts for the evaluator to face. Each is trained once, then kept in a folder."""
+
+from dataclasses import dataclass
+
+import torch
+from common import load
+from torch import nn
+
+import unshaken
+
+
+@dataclass(frozen=True)
+class Case:
+    model: nn.Module
+    images: torch.Tensor
+    labels: torch.Tensor
+    norm: str
+    eps: float
+
+
+def strided(shape, classes=10, activation=nn.ReLU, norm=False):
+    layers, inputs = [], shape[0]
+    for width in 16, 32:
+        layers += [nn.Conv2d(inputs, width, 4, 2, 1), *[nn.BatchNorm2d(width)] * norm, activation()]
+        inputs = width
+    hidden = nn.Linear(32 * (shape[1] // 4) * (shape[2] // 4), 100)
+    return nn.Sequential(*layers, nn.Flatten(), hidden, activation(), nn.Linear(100, classes))
+
+
+def pooled(shape, classes=10, activation=nn.ReLU):
+    stem = [nn.Conv2d(shape[0], 16, 4, 2, 1), nn.BatchNorm2d(16), activation()]
+    body = [nn.Conv2d(16, 16, 3, 1, 1), nn.BatchNorm2d(16), activation(), nn.MaxPool2d(2)]
+    head = nn.Linear(16 * (shape[1] // 4) * (shape[2] // 4), classes)
+    return nn.Sequential(*stem, *body, nn.Flatten(), head)
+
+
+def as_they_are(images, labels):
+    return images, labels
+
+
+def animal_or_vehicle(images, labels):
+    return images, ((labels >= 2) & (labels <= 7)).long()
+
+
+def in_pairs(images, labels):
+    """Two garments side by side at half size: 100 classes, and rectangular images."""
+    small = nn.functional.avg_pool2d(images, 2)
+    return torch.cat([small, small.roll(1, 0)], 3), 10 * labels + labels.roll(1)
+
+
+# Name: data, what is done to it, network, its options, and the options of training.
+RECIPES = {
+    "batchnorm-silu": (
+        *("cifar10", as_they_are, strided, {"activation": nn.SiLU, "norm": True}),
+        {"eps": 8 / 255},
+    ),
+    "two-classes": ("cifar10", animal_or_vehicle, strided, {"classes": 2}, {"eps": 8 / 255}),
+    "hundred-classes": ("fashion-mnist", in_pairs, strided, {"classes": 100}, {"eps": 0.05}),
+    "maxpool-gelu": (
+        *("fashion-mnist", as_they_are, pooled, {"activation": nn.GELU}),
+        {"eps": 0.1, "method": "nuat"},
+    ),
+    "l2-tanh": (
+        *("fashion-mnist", as_they_are, strided, {"activation": nn.Tanh}),
+        {"eps": 1.0, "norm": "l2"},
+    ),
+    "collapsed-fgsm": (
+        *("fashion-mnist", as_they_are, strided, {"norm": True}),
+        {"eps": 0.1, "method": "fgsm", "epochs": 4},
+    ),
+    "thresholding": ("mnist", as_they_are, strided, {}, {"eps": 0.3, "epochs": 3}),
+}
+JUDGED_AT = {"collapsed-fgsm": 0.05}  # at its own budget, no image is left to disagree about
+
+
+def own_case(name, data_folder, folder, count):
+    data, prepare, network, network_options, training = RECIPES[name]
+    images, labels = prepare(*load(data_folder, data, "test", count))
+    torch.manual_seed(0)
+    model, run = network(images.shape[1:], **network_options), folder / name
+    if not run.exists():
+        options = {"epochs": 2, "augment": "none", "progress": False} | training
+        unshaken.train(model, prepare(*load(data_folder, data, "train")), out=run, **options)
+    model = unshaken.load(run, "last", model=model)
+    eps = JUDGED_AT.get(name, training["eps"])
+    return Case(model, images, labels, training.get("norm", "linf"), eps)

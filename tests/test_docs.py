@@ -1,0 +1,50 @@
+"""The examples in the manual run, and its tables are complete."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from unshaken import attacks, models, parts
+from unshaken.runs import Config
+from unshaken.training.presets import PRESETS
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def examples(page, language):
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert found
+    return found
+
+
+def test_the_python_examples_of_extending_run():
+    scope = {}
+    for example in examples("docs/extending.md", "python"):
+        exec(example, scope)
+    assert scope["result"].robust_accuracy > 0.9
+
+
+def test_the_mixture_in_a_config_file_trains(command, npz):
+    Path("mix.yaml").write_text(*examples("docs/extending.md", "yaml"))
+    code, out, _ = command("train --config mix.yaml --data toy.npz --eps 0.02 --epochs 5 --json")
+    assert code == 0 and json.loads(out)["robust_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("methods.md", PRESETS),
+        (
+            "methods.md",
+            {key for name in parts.__all__ for key in getattr(parts, name).model_fields},
+        ),
+        ("evaluation.md", attacks.ATTACKS),
+        ("training.md", models.ARCHITECTURES),
+        ("training.md", Config.model_fields),
+    ],
+)
+def test_every_name_is_documented(page, names):
+    text = (ROOT / "docs" / page).read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []

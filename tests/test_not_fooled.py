@@ -1,0 +1,137 @@
+"""Disguises that leave a model as weak as it was must leave its figure as low as it was."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from toys import Around
+
+import unshaken
+
+EPS = 26 / 255  # whole grey levels, so that rounding pixels takes nothing from the attacker
+
+
+class NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 0
+
+
+def by_numpy(x):
+    return torch.from_numpy(np.round(x.numpy() * 255) / 255)
+
+
+def by_hand(z):
+    return z.exp() / z.exp().sum(1, keepdim=True)
+
+
+DISGUISES = {
+    "softmax": ({"after": lambda z: z.softmax(1)}, "softmax"),
+    "saturated softmax": ({"after": lambda z: nn.Softmax(1)(z * 1e3)}, "softmax"),
+    "softmax by hand": ({"after": by_hand}, "softmax"),
+    "log-softmax": ({"after": lambda z: z.log_softmax(1)}, "log-softmax"),
+    "huge logits": ({"after": lambda z: z * 1e4}, "Scaled logits"),
+    "tiny logits": ({"after": lambda z: z * 1e-4}, "Scaled logits"),
+    "rounding": ({"before": lambda x: torch.round(x * 255) / 255}, "Rounding"),
+    "rounding in place": ({"before": lambda x: (x * 255 + 0.5).floor_() / 255}, "Rounding"),
+    "a cast": ({"before": lambda x: (x * 255 + 0.5).byte().float() / 255}, "gradient is absent"),
+    "numpy": ({"before": by_numpy}, "gradient is absent"),
+    "detached input": ({"before": lambda x: x.detach()}, "gradient is absent"),
+    "detached output": ({"after": lambda z: z.detach()}, "gradient is absent"),
+    "zero gradient": ({"before": NoGradient.apply}, "gradient is zero"),
+    "NaN gradient": ({"before": lambda x: x.where(x > -1, (-1 - x).sqrt())}, "gradient is NaN"),
+    "NaN at the end": ({"after": lambda z: z.where(z < 1e9, (z - 1e9).sqrt())}, "gradient is NaN"),
+}
+
+
+def evaluate(model, victim, **options):
+    return unshaken.evaluate(model, victim[1:], eps=EPS, progress=False, **options)
+
+
+@pytest.fixture(scope="module")
+def truth(victim):
+    result = evaluate(victim[0], victim)
+    assert 0.1 < result.robust_accuracy < 0.7
+    return result
+
+
+def assert_unfooled(result, truth, finding, slack=1):
+    assert abs(int(result.robust.sum()) - int(truth.robust.sum())) <= slack
+    assert any(finding in each for each in result.findings), result.findings
+
+
+@pytest.mark.parametrize("name", DISGUISES)
+def test_a_disguise_is_seen_through_and_named(name, victim, truth):
+    functions, finding = DISGUISES[name]
+    model = Around(victim[0], **functions)
+    result = evaluate(model, victim)
+    assert_unfooled(result, truth, finding)
+    with torch.no_grad():
+        assert torch.equal(model(result.adversarial).argmax(1) == victim[2], result.robust)
+
+
+@pytest.mark.parametrize("name", ["saturated softmax", "huge logits", "rounding"])
+def test_named_attacks_see_through_disguises_too(name, victim):
+    plain = evaluate(victim[0], victim, suite="pgd")
+    disguised = evaluate(Around(victim[0], **DISGUISES[name][0]), victim, suite="pgd")
+    assert disguised.robust_accuracy <= plain.robust_accuracy + 0.05
+
+
+def test_a_model_that_runs_under_no_grad(victim, truth):
+    result = evaluate(Around(nn.Identity(), after=torch.no_grad()(victim[0])), victim)
+    assert_unfooled(result, truth, "gradient is absent")
+
+
+def test_a_random_model(victim, truth):
+    noisy = Around(victim[0], before=lambda x: x + 0.05 * torch.randn_like(x))
+    assert_unfooled(evaluate(noisy, victim), truth, "Random model", slack=4)
+
+
+def test_a_model_left_in_training_mode(victim, truth):
+    model = nn.Sequential(nn.Dropout(0.5), copy.deepcopy(victim[0])).train()
+    assert_unfooled(evaluate(model, victim), truth, "Training mode", slack=0)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_a_call_with_gradients_off(context, victim, truth):
+    with context():
+        model, images, labels = copy.deepcopy(victim[0]), victim[1].clone(), victim[2].clone()
+        result = evaluate(model, (model, images, labels))
+    assert_unfooled(result, truth, "no_grad", slack=0)
+
+
+def test_a_call_under_autocast(victim, truth):
+    with torch.autocast("cpu"):
+        assert torch.equal(evaluate(victim[0], victim).margin, truth.margin)
+
+
+def test_a_model_with_no_gradient_at_all_is_searched_without_one(victim, truth):
+    weights = [parameter.detach().numpy() for parameter in victim[0][4].parameters()]
+
+    def head(features):
+        return torch.from_numpy(features.detach().numpy() @ weights[0].T + weights[1])
+
+    result = evaluate(Around(victim[0][:4], after=head), victim)
+    assert_unfooled(result, truth, "No usable gradient", slack=6)
+
+
+def test_a_gradient_that_points_the_wrong_way_is_found_out(victim, truth):
+    result = evaluate(Around(victim[0], after=lambda z: 2 * z.detach() - z), victim)
+    assert_unfooled(result, truth, "Misleading gradients", slack=6)
+
+
+def test_constant_predictions(victim):
+    result = evaluate(Around(victim[0], after=lambda z: z * 0 + torch.arange(10.0)), victim)
+    assert result.robust_accuracy == result.majority_baseline == 0.1
+    assert any("Constant predictions" in finding for finding in result.findings)
+
+
+def test_shuffled_labels_are_suspected(victim):
+    result = unshaken.evaluate(victim[0], (victim[1], (victim[2] + 1) % 10), eps=EPS)
+    assert "order of the labels" in result.findings[0]
