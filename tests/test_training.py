@@ -16,7 +16,6 @@ from toys import Around, patterns, same_weights, tiny_cnn
 import unshaken
 from unshaken import InputError, TrainingError
 from unshaken.runs import files
-from unshaken.runtime import Runtime, hardware
 from unshaken.training import loop
 from unshaken.training.validation import Score
 
@@ -231,13 +230,6 @@ def test_a_model_that_flattens_with_view_trains():
 def test_a_model_with_one_logit_trains():
     run = train(tiny_cnn(classes=1), patterns(200, classes=2))
     assert run.history[-1]["val_robust_accuracy"] > 0.9
-
-
-@pytest.mark.parametrize("capable", [False, True])
-def test_reduced_precision_follows_the_hardware(capable, monkeypatch):
-    monkeypatch.setattr(hardware, "has_bfloat16", lambda _: capable)
-    runtime = Runtime.tuned(tiny_cnn(), DATA[0][:2])
-    assert (runtime.bfloat16, runtime.channels_last) == (capable, True)
 
 
 @pytest.mark.parametrize(

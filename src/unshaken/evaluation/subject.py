@@ -75,7 +75,8 @@ class Subject:
             images = images.view_as(images)
             images.register_hook(self._watch_gradient)
         draws = SEARCH_DRAWS if self.margin_noise else 1
-        logits = self._mean([self._run(images)[1] for _ in range(draws)])
+        with self._runtime.shortcuts():
+            logits = self._mean([self._run(images)[1] for _ in range(draws)])
         if logits.requires_grad:
             logits.register_hook(lambda _: self._count(len(images) * draws))
         return logits

@@ -1,6 +1,8 @@
 """Choose the device, precision and memory layout that suit this machine and this model."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 
 from unshaken.errors import InputError, choose
 from unshaken.runtime.isolation import evaluation_mode
+from unshaken.runtime.shortcuts import Shortcuts
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -56,7 +59,7 @@ class Runtime:
         runtime = cls(device, choose("precision", precision, choices))
         if precision == "auto" and runtime.bfloat16 and not runtime.can_run(model, example):
             runtime = cls(device)
-        # A model that flattens with view() cannot take channels-last activations.
+        # A model that reshapes with view() may not take channels-last activations.
         faster = replace(runtime, channels_last=True)
         if faster.can_run(faster.arrange(model), example):
             return faster
@@ -84,13 +87,14 @@ class Runtime:
             return images.contiguous(memory_format=torch.channels_last)
         return torch.empty_like(images, memory_format=self.layout).copy_(images)
 
+    def shortcuts(self) -> AbstractContextManager[object]:
+        return Shortcuts() if self.channels_last and self.device.type == "cpu" else nullcontext()
+
     def forward(self, model: nn.Module, images: Tensor) -> Tensor:
         """Logits in the images' own precision, with a lone logit read as two classes."""
-        if self.bfloat16:
-            # Cached casts from a gradient-free pass would cut the next pass off from the weights.
-            with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False):
-                output = model(images)
-        else:
+        # Cached casts from a gradient-free pass would cut the next pass off from the weights.
+        reduced = partial(torch.autocast, self.device.type, torch.bfloat16, cache_enabled=False)
+        with reduced() if self.bfloat16 else nullcontext(), self.shortcuts():
             output = model(images)
         return as_logits(output, len(images)).to(images.dtype)
 

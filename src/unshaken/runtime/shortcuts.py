@@ -1,0 +1,88 @@
+"""Quicker routes to the same gradients, for two steps that are slow in channels-last on a CPU."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+FLATTENING = {torch.flatten, Tensor.flatten, Tensor.reshape, Tensor.view}
+FEW_CHANNELS = 4
+
+
+class Shortcuts(TorchFunctionMode):
+    """Sees each PyTorch call of a forward pass, so it works on any model without editing it."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.conv2d and not kwargs and len(args) == 7 and _is_thin(*args):
+            images, weight, _, stride, padding, *_ = args
+            output = func(images.detach(), *args[1:])
+            return _ByPhases.apply(output, images, weight, stride[0], padding)
+        if func in FLATTENING and args and args[0].ndim == 4 and not args[0].is_contiguous():
+            flat = func(_Transposed.apply(args[0]), *args[1:], **kwargs or {})
+            if flat.ndim == 2:
+                return flat
+        return func(*args, **kwargs or {})
+
+
+class _Transposed(torch.autograd.Function):
+    """To the plain layout, and the gradient back again.
+
+    Otherwise the layers before a flatten get gradients in the wrong layout, and take a slow path.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor) -> Tensor:
+        return features.contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.contiguous(memory_format=torch.channels_last)
+
+
+def _is_thin(
+    images: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> bool:
+    return (
+        images.requires_grad
+        and images.ndim == 4
+        and images.shape[1] <= FEW_CHANNELS
+        and all(isinstance(pair, tuple) and len(pair) == 2 for pair in (stride, padding, dilation))
+        and stride[0] == stride[1] > 1
+        and (dilation, groups) == ((1, 1), 1)
+    )
+
+
+class _ByPhases(torch.autograd.Function):
+    """The input gradient of a strided convolution of few channels, such as a network's first.
+
+    The native kernel fills only that many lanes of each vector. One unstrided convolution with an
+    output channel for each phase of the stride fills more of them, and is about twice as fast.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, output: Tensor, images: Tensor, weight: Tensor, stride: int, padding: Any
+    ) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.mark_dirty(output)  # so that it is not taken for a view, which may not be changed
+        ctx.geometry = images.shape[2:], stride, padding
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,), ((height, width), stride, (top, left)) = ctx.saved_tensors, ctx.geometry
+        outputs, channels, *kernel = weight.shape
+        rows, columns = (math.ceil(side / stride) for side in kernel)
+        weight = F.pad(weight, (0, columns * stride - kernel[1], 0, rows * stride - kernel[0]))
+        phases = weight.reshape(outputs, channels, rows, stride, columns, stride).flip(2, 4)
+        phases = phases.permute(1, 3, 5, 0, 2, 4).reshape(-1, outputs, rows, columns)
+        spread = F.conv2d(gradient, phases.to(gradient.dtype), padding=(rows - 1, columns - 1))
+        padded = F.pixel_shuffle(spread, stride)
+        right, bottom = left + width - padded.shape[3], top + height - padded.shape[2]
+        return gradient, F.pad(padded, (-left, right, -top, bottom)), None, None, None

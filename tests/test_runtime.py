@@ -1,0 +1,49 @@
+"""The tuned path computes what the plain one does."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+from toys import Around, patterns, tiny_cnn
+
+from unshaken.runtime import Runtime, hardware
+
+pairs = st.tuples(st.integers(1, 5), st.integers(1, 5))
+
+
+def gradients(runtime, model, images):
+    images = runtime.place(images).requires_grad_()
+    logits = runtime.forward(model, images)
+    found = torch.autograd.grad(logits.sin().sum(), [images, *model.parameters()])
+    return logits, *found
+
+
+@given(st.integers(1, 4), pairs, st.integers(2, 4), pairs, pairs)
+def test_the_shortcuts_give_the_exact_gradients(channels, kernel, stride, padding, extra):
+    conv = nn.Conv2d(channels, 6, kernel, stride, tuple(side - 1 for side in padding))
+    model = nn.Sequential(conv, nn.ReLU(inplace=True), nn.Flatten()).double()
+    images = torch.rand(3, channels, 5 + extra[0], 5 + extra[1], dtype=torch.float64)
+    tuned = Runtime.tuned(tuned_model := copy.deepcopy(model), images)
+    assert tuned.channels_last
+    assert_close(
+        gradients(tuned, tuned_model, images), gradients(Runtime(images.device), model, images)
+    )
+
+
+@pytest.mark.parametrize(("shape", "channels_last"), [((-1, 128), True), ((-1, 4, 32), False)])
+def test_a_model_that_reshapes_with_view_gets_a_layout_it_can_take(shape, channels_last):
+    model, images = Around(tiny_cnn()[:3], after=lambda x: x.view(shape).flatten(1)), patterns(4)[0]
+    expected = model(images)
+    runtime = Runtime.tuned(model, images, "float32")
+    assert runtime.channels_last == channels_last
+    assert_close(runtime.forward(model, runtime.place(images)), expected)
+
+
+@pytest.mark.parametrize("capable", [False, True])
+def test_reduced_precision_follows_the_hardware(capable, monkeypatch):
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda _: capable)
+    assert Runtime.tuned(tiny_cnn(), patterns(2)[0]).bfloat16 == capable
