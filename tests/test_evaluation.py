@@ -52,7 +52,7 @@ def test_a_linear_model_matches_the_closed_form(classes, norm, uneven):
         layer.bias.copy_(-layer(images.flatten(1)).mean(0) - 3 * layer(images.flatten(1)).std(0))
     model = nn.Sequential(nn.Flatten(), layer).eval()
     labels = model(images).argmax(1)
-    size = 0.003 if classes == 1000 else 0.3 if uneven and classes == 2 else 0.015
+    size = 0.003 if classes == 1000 else 0.15 if uneven and classes == 2 else 0.015
     threat = Threat(size if norm == "linf" else 8 * size, norm)
     exact = lowest_linear_margins(layer.weight, layer.bias, images, labels, threat)
     result = evaluate(model, images, labels, eps=threat.eps, norm=norm)

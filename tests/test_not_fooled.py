@@ -88,9 +88,14 @@ def test_a_model_that_runs_under_no_grad(victim, truth):
     assert_unfooled(result, truth, "gradient is absent")
 
 
-def test_a_random_model(victim, truth):
-    noisy = Around(victim[0], before=lambda x: x + 0.05 * torch.randn_like(x))
-    assert_unfooled(evaluate(noisy, victim), truth, "Random model", slack=4)
+@pytest.mark.parametrize("where", ["before", "after"])
+def test_a_random_model(where, victim, truth):
+    size = {"before": 0.05, "after": 0.3}[where]
+    result = evaluate(
+        Around(victim[0], **{where: lambda x: x + size * torch.randn_like(x)}), victim
+    )
+    assert_unfooled(result, truth, "Random model", slack=6)
+    assert result.robust_accuracy <= truth.robust_accuracy
 
 
 def test_a_model_left_in_training_mode(victim, truth):

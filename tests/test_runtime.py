@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from toys import Around, patterns, tiny_cnn
 
+from unshaken.evaluation.blur import Blurred
 from unshaken.runtime import Runtime, hardware
 
 pairs = st.tuples(st.integers(1, 5), st.integers(1, 5))
@@ -47,3 +48,13 @@ def test_a_model_that_reshapes_with_view_gets_a_layout_it_can_take(shape, channe
 def test_reduced_precision_follows_the_hardware(capable, monkeypatch):
     monkeypatch.setattr(hardware, "has_bfloat16", lambda _: capable)
     assert Runtime.tuned(tiny_cnn(), patterns(2)[0]).bfloat16 == capable
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU(inplace=True), torch.relu_, nn.SiLU()])
+def test_the_blur_changes_the_gradient_and_not_the_output(activation):
+    x = torch.tensor([[-3.0, -0.5, 0.5, 4.0]], requires_grad=True)
+    with Blurred(0.5):  # half of a mean size of 2
+        y = activation(x * 1)
+    assert torch.equal(y, activation(x * 1))
+    secant = (activation(x + 1) - activation(x - 1)) / 2
+    assert_close(torch.autograd.grad(y.sum(), x)[0], secant)

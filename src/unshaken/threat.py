@@ -116,6 +116,23 @@ class Region:
         shrink = per_image((self.threat.eps / length).clamp_max(1))
         return torch.addcmul(self.centre, change, shrink).clamp_(0, 1)
 
+    def stretch(self, points: Tensor) -> Tensor:
+        """Project, but under L2 spend the whole budget: what [0, 1] cuts off, other pixels get."""
+        if self.threat.norm == "linf":
+            return self.project(points)
+        change = unit_length(points - self.centre)
+        room = torch.where(change > 0, 1 - self.centre, self.centre).square_()
+        wish, factor = change.square() * (room > 0), per_image(change.new_zeros(len(change)))
+        for _ in range(30):  # Newton's method from below, so every iterate is within the budget
+            asked = wish * factor
+            spare = self.threat.eps**2 - torch.minimum(asked, room).sum(PIXELS, keepdim=True)
+            free = (wish * (asked < room)).sum(PIXELS, keepdim=True)
+            more = torch.where(free > 1e-30, spare / free, 0)
+            factor = factor + more
+            if (more <= 1e-4 * factor).all():
+                break
+        return torch.addcmul(self.centre, change, factor.sqrt()).clamp_(0, 1)
+
     def step(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
         """Move `size` budgets up the gradient, and project."""
         direction = self.threat.direction(gradient)

@@ -7,12 +7,23 @@ import torch
 from torch import Tensor
 
 from unshaken.attacks.gradient import Rule
-from unshaken.threat import Region, per_image
+from unshaken.threat import Region, per_image, unit_length
 
 
 def projected(region: Region, sizes: Sequence[float]) -> Rule:
     """PGD's rule: the norm's steepest direction, then a projection."""
     return lambda points, _, gradient, step: region.step(points, gradient, sizes[step])
+
+
+def heavy_ball(region: Region, sizes: Sequence[float], momentum: float) -> Rule:
+    """Steps along a running sum of gradients of length 1, always to the edge of the budget."""
+    velocity = torch.zeros_like(region.centre)
+
+    def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
+        direction = region.threat.direction(velocity.mul_(momentum).add_(unit_length(gradient)))
+        return region.stretch(points.add(direction, alpha=sizes[step] * region.threat.eps))
+
+    return rule
 
 
 def frank_wolfe(region: Region, shares: Sequence[float]) -> Rule:

@@ -67,12 +67,7 @@ class Contest:
             self.findings.append(findings.out_of_bounds(self.stages[-1].name))
         predictions, logits = self.subject.judge(points)
         self.approach(rows, losses.margin(logits, self.labels[rows]))
-        fooled = ((predictions != self.labels[rows]) & self.standing[rows]).nonzero().squeeze(1)
-        # Several candidates may break one image. Keep the first, whole.
-        first = torch.full_like(self.labels, len(rows)).scatter_reduce(
-            0, rows[fooled], fooled, "amin"
-        )
-        winners = first[first < len(rows)]
+        winners = first_of_each(rows, (predictions != self.labels[rows]) & self.standing[rows])
         self.examples[rows[winners]] = points[winners]
         self.predictions[rows[winners]] = predictions[winners]
         self.standing[rows[winners]] = False
@@ -95,3 +90,11 @@ class Contest:
                 )
             self.submit(rows, candidates)
             tick(done / len(batches))
+
+
+def first_of_each(rows: Tensor, wanted: Tensor) -> Tensor:
+    """Positions of wanted entries, one per distinct row. Writing two to one row would mix them."""
+    positions = wanted.nonzero().squeeze(1)
+    first = rows.new_full((int(rows.max()) + 1,), len(rows))
+    first.scatter_reduce_(0, rows[positions], positions, "amin")
+    return first[first < len(rows)]

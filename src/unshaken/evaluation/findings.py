@@ -50,7 +50,8 @@ def scaled_logits(spread: float) -> str:
 def random_model(draws: int) -> str:
     return (
         "Random model: its output differs from pass to pass. Gradients were averaged over passes, "
-        f"and the figures are those of its mean logits over {draws} passes."
+        f"and images were classified by the mean logits of {draws} passes. Close calls tend to "
+        "count as broken."
     )
 
 

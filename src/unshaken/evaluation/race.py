@@ -1,16 +1,152 @@
-"""Targeted margin attacks on the likeliest wrong classes."""
+"""The standard suite: a race of (image, wrong class) pairs, in ever longer heats.
 
+Each heat measures how much closer it still got. That gain decides which pairs the next heat takes,
+so a model whose gradients mislead gets a wide search, and an ordinary one a narrow search.
+"""
+
+import math
 from collections.abc import Callable
+from functools import partial
 
-from unshaken.attacks import Apgd
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unshaken.attacks import Square
+from unshaken.evaluation import findings
 from unshaken.evaluation.contest import Contest
+from unshaken.evaluation.standings import Standings
+
+# Steps, and a restart for each multiple of the blur. One blur always leads into the same basin, so
+# the closest pairs also get a wider one, and the exact gradient.
+CLIMBS = ((3, (1,)), (8, (1,)), (20, (1, 0)), (50, (2, 0)), (150, (1,)))
+QUERIES = (50, 200, 800, 1600)  # every model gets the first two, as an audit of its gradients
+
+SAFETY = 3  # the most that any pair went on to gain was 1 to 4 times a heat's 90th percentile
+SLACK = 0.6  # over the last heat's steps: room for the rare jump on a smooth model
+REACH = 2  # a class is tried if this multiple of the lead removed elsewhere would close its lead
+LEAST = 800  # passes that a heat may always spend, which makes the search of few images thorough
+MOST = 50  # passes per survivor that a heat may spend before it must break images to go on
+CROWD = 150  # fewer survivors get the allowance of this many
+ROUGH = 0.04  # a gain, after the first heat, that ordinary models stay below
+USELESS = 0.25  # a gain by squares which shows that the gradients told us next to nothing
 
 
 def opening(contest: Contest, tick: Callable[[float], None]) -> None:
-    with contest.stage("apgd"):
-        contest.attack(Apgd(steps=10, targets=1), tick)
+    Race(contest).run(CLIMBS[:1], (), tick)
 
 
 def full(contest: Contest, tick: Callable[[float], None]) -> None:
-    with contest.stage("apgd"):
-        contest.attack(Apgd(steps=10, targets=3), tick)
+    # Against a random model, square search would only collect lucky draws.
+    random = contest.subject.margin_noise and not contest.subject.blind
+    Race(contest).run(CLIMBS, () if random else QUERIES, tick)
+
+
+class Race:
+    def __init__(self, contest: Contest) -> None:
+        self.contest = contest
+        self.standings = Standings(contest)
+        self.tried = torch.zeros_like(self.standings.left, dtype=torch.bool)
+        self.gain = 0.0
+
+    def run(
+        self,
+        climbs: tuple[tuple[int, tuple[int, ...]], ...],
+        queries: tuple[int, ...],
+        tick: Callable[[float], None],
+    ) -> None:
+        contest, heats, gains = self.contest, len(climbs) + len(queries), []
+        if contest.subject.blind:
+            self._without_gradients(Square() if queries else Square(steps=200), tick)
+            return
+        with contest.stage("first steps"):
+            self._open()
+        previous = 1
+        for steps, blurs in climbs:
+            with contest.stage(f"climbs of {steps} steps"):
+                self._first_step(self.standings.at_start < self._reach())
+                self._climbing_heat(steps, blurs, SLACK / previous)
+            previous = steps
+            gains.append(self.gain)
+            tick(len(gains) / heats)
+        for count in queries:
+            with contest.stage(f"squares, {count} queries"):
+                self._square_heat(count)
+            gains.append(self.gain)
+            tick(len(gains) / heats)
+            if self.gain > USELESS:
+                self._without_gradients(Square(), tick)
+                break
+        if max(gains[1:], default=0) > ROUGH and not contest.subject.margin_noise:
+            contest.findings.append(findings.MISLEADING_GRADIENTS)
+
+    def _without_gradients(self, attack: Square, tick: Callable[[float], None]) -> None:
+        """No ranking can be trusted, so every survivor gets AutoAttack's whole square search."""
+        with self.contest.stage("squares for all"):
+            self.contest.attack(attack, tick)
+
+    def _open(self) -> None:
+        leads, classes = self.standings.at_start, self.tried.shape[1]
+        self._first_step(F.one_hot(leads.argmin(1), classes).bool())
+        # The closest images try every class, to learn how far each class moves.
+        scouts = self.standings.distance.amin(1).argsort()[: max(8, LEAST // 3 // classes)]
+        self._first_step(torch.zeros_like(self.tried).index_fill(0, scouts, True))
+        self._climbing_heat(*CLIMBS[0], slack=0)  # how much does a single step leave undone?
+
+    def _first_step(self, field: Tensor) -> None:
+        """One step from the clean image, which on a linear model is the exact answer."""
+        new = field & ~self.tried & self.standings.at_start.isfinite()
+        self.tried |= new & self.contest.standing[:, None]
+        images, targets = new.nonzero().T
+        self.standings.climb(images, targets, lambda region, _: region.centre, steps=1)
+
+    def _reach(self) -> Tensor:
+        """Per pair, a bound on the lead it may lose: by its image's other classes, or its class."""
+        removed = self.standings.removed
+        by_class = (removed * self.tried).sum(0) / self.tried.sum(0).clamp_min(1)
+        return (REACH + SAFETY * self.gain) * torch.maximum(removed.amax(1, keepdim=True), by_class)
+
+    def _climbing_heat(self, steps: int, blurs: tuple[int, ...], slack: float) -> None:
+        def attack(images: Tensor, targets: Tensor) -> None:
+            climb = partial(
+                self.standings.climb, images, targets, lambda region, _: region.corner()
+            )
+            for blur in blurs:
+                climb(steps, blur=blur)
+
+        self._heat(self.tried, attack, cost=(2 * steps + 1) * len(blurs), slack=slack)
+
+    def _square_heat(self, queries: int) -> None:
+        standings = self.standings
+
+        def attack(images: Tensor, _: Tensor) -> None:
+            standings.search_squares(images, queries)
+            targets, steps = standings.left[images].argmin(1), queries // 10
+            standings.climb(images, targets, lambda _, rows: standings.closest[rows], steps, 0.5, 0)
+
+        nearest = F.one_hot(standings.distance.argmin(1), self.tried.shape[1]).bool()
+        self._heat(nearest, attack, cost=1.2 * queries, slack=0)
+
+    def _heat(
+        self, eligible: Tensor, attack: Callable[[Tensor, Tensor], None], cost: float, slack: float
+    ) -> None:
+        """Attack the pairs that the last heat's gain puts in doubt, and measure this heat's."""
+        standings, standing, classes = self.standings, self.contest.standing, eligible.shape[1]
+        distance = standings.distance.masked_fill(~eligible, math.inf).flatten()
+        survivors = max(int(standing.sum()), CROWD)
+        in_doubt = int((distance < SAFETY * self.gain + slack).sum())
+        least = LEAST + 2 * MOST * self.gain * survivors  # on a rough model, far pairs fall too
+        count = int(min(max(in_doubt * cost, least), MOST * survivors) / cost)
+
+        queue = distance.argsort(stable=True)[: int(distance.isfinite().sum())]
+        before, gains = standings.left.clone(), []
+        while count and len(queue):
+            pairs = queue[:count] // classes, queue[:count] % classes
+            attack(*pairs)
+            gains.append(((before - standings.left) / standings.scale)[pairs])
+            if not (standings.left[pairs][count * 2 // 3 :] < 0).any():
+                break
+            queue = queue[count:]  # pairs in the far third fell, so the field was too narrow
+            queue = queue[standing[queue // classes]]
+        if gains:
+            self.gain = max(float(torch.cat(gains).quantile(0.9)), self.gain / SAFETY)

@@ -1,0 +1,53 @@
+"""A blurred gradient, which sees past the kinks and flats that trap gradient attacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+ACTIVATIONS = {
+    *("relu", "relu6", "leaky_relu", "prelu", "hardtanh", "hardswish", "tanh"),
+    *("elu", "celu", "selu", "gelu", "silu", "mish", "softplus"),
+}
+
+
+class Blurred(TorchFunctionMode):
+    """Keeps the forward pass exact, but gives each activation its mean slope over an interval.
+
+    A unit that is off, but that the budget could turn on, then shows in the gradient. `width` is
+    half the interval, as a multiple of the mean size of the layer's input.
+    """
+
+    def __init__(self, width: float) -> None:
+        super().__init__()
+        self.width = width
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
+        applies = self.width and name.removesuffix("_") in ACTIVATIONS and args
+        if not (applies and args[0].requires_grad and args[0].ndim > 1):
+            return func(*args, **kwargs)
+        live, rest, in_place = args[0], args[1:], kwargs.get("inplace") or name.endswith("_")
+        with torch.no_grad():
+            size = live.abs().mean(tuple(range(1, live.ndim)), keepdim=True)
+            half = (size * self.width).clamp_min_(torch.finfo(live.dtype).tiny)
+            rise = func(live + half, *rest, **kwargs).sub_(func(live - half, *rest, **kwargs))
+            exact = func(live.clone() if in_place else live, *rest, **kwargs)
+        result = _WithSlope.apply(exact, live, rise.div_(2 * half))
+        return live.copy_(result) if in_place else result
+
+
+class _WithSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, source: Tensor, slope: Tensor) -> Tensor:
+        ctx.save_for_backward(slope)
+        ctx.mark_dirty(output)  # so that it is not taken for a view, which may not be changed
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, gradient * ctx.saved_tensors[0], None
