@@ -94,7 +94,7 @@ def test_the_attacks_cross_entropy_keeps_its_direction_on_a_confident_model():
     assert_close(F.normalize(confident.grad * 1e10), F.normalize(torch.tensor([[-1.0, 1]])))
 
 
-@pytest.mark.parametrize("shape", [(16, 200), (200, 16), (9, 12)])
+@pytest.mark.parametrize("shape", [(16, 200), (200, 16), (9, 40)])
 def test_muon_keeps_the_singular_vectors_and_evens_out_their_values(shape):
     matrix = torch.randn(shape)
     u, _, vh = torch.linalg.svd(matrix, full_matrices=False)

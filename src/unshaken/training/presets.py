@@ -53,7 +53,7 @@ _name(
     "fast",
     "the default: Muon, and as few attack steps as the data allows",
     Method(
-        attack=Pgd(steps=1, size=1.25),
+        attack=Pgd(steps=1, size=1.75),
         watchdog=Watchdog(
             stronger=[Pgd(steps=k, size=a) for k, a in ((2, 0.75), (3, 0.55), (5, 0.4), (10, 0.25))]
         ),

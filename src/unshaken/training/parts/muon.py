@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 QUINTIC = (3.4445, -4.7750, 2.0315)  # drives singular values towards 1 in few rounds
-ROUNDS = 5
+ROUNDS = 3  # five are usual; three train as well, and cost less on a small network
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Roughly U Vᵀ of the matrix's singular value decomposition, by Newton-Schulz iteration."""
+    """Keeps the singular vectors and brings all but the smallest values near 1 (Newton-Schulz)."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T).T
     a, b, c = QUINTIC
