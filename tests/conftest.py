@@ -53,13 +53,19 @@ def command(monkeypatch, capsys):
 
 
 @pytest.fixture(scope="session")
-def reference_case(tmp_path_factory):
-    """Loads a published model with AutoAttack's verdicts on it."""
+def real_data(tmp_path_factory):
+    """A folder with cifar10.npz and mnist.npz."""
     if not (SHARED / "reference").is_dir():
-        pytest.skip("the reference models are not in ../shared/reference")
+        pytest.skip("the full data sets and reference models are not in ../shared")
     data = tmp_path_factory.mktemp("data")
     subprocess.run([sys.executable, "-B", SHARED / "data/unpack.py", data], check=True)
+    return data
+
+
+@pytest.fixture(scope="session")
+def reference_case(real_data):
+    """Loads a published model with AutoAttack's verdicts on it."""
     sys.path.insert(0, str(SHARED / "reference"))
     import cases
 
-    return lambda name: cases.load(name, data)
+    return lambda name: cases.load(name, real_data)

@@ -229,7 +229,7 @@ class Naive:
         name, model, e = self.name, self.model, self.e * 100 / self.epochs
         distance = squared if name.startswith("gat") else nuclear
         if name.startswith("gat"):
-            lam = 40 if self.paper_epoch(100) >= 86 else 10
+            lam = 40 if e >= 86 else 10
         else:
             lam = 4.5 * min(e, 90) / 90 if name in ("nuat", "nuat2") else 4 * e / 100
 

@@ -68,6 +68,34 @@ def test_a_saved_config_repeats_the_run_and_flags_override_it(command, npz):
     assert same_weights(unshaken.load("a"), unshaken.load("b"))
     verdict(command, "train --config a/config.yaml --epochs 1 --method fgsm --out c")
     assert saved_config("c")["epochs"] == 1 and saved_config("c")["parts"]["averaging"] is None
+    verdict(command, "train --config a/config.yaml --method fast --out d")
+    assert [saved_config("d")[key] for key in ("lr", "epochs", "batch_size")] == [0.01, 2, 32]
+
+
+def test_a_saved_config_does_not_force_its_hardware_on_another_machine(command, npz, monkeypatch):
+    verdict(command, f"{TRAIN} --precision bfloat16 --out a")
+    monkeypatch.setattr("unshaken.runtime.hardware.has_bfloat16", lambda _: False)
+    verdict(command, "train --config a/config.yaml --device cpu --out b")
+    assert [saved_config(run)["precision"] for run in "ab"] == ["bfloat16", "float32"]
+
+
+@pytest.mark.parametrize(("val", "count"), [("50", 50), ("0.25", 75), ("other.npz", 7)])
+def test_val_is_a_count_a_share_or_a_file(command, npz, val, count):
+    images, labels = patterns(7, seed=2)
+    np.savez("other.npz", x=images, y=labels)
+    verdict(command, f"{TRAIN} --val {val} --out a")
+    assert json.loads(Path("a/run.json").read_text())["sizes"]["val"] == count
+
+
+def test_a_named_network_takes_its_classes_and_activation_from_its_weights(command, npz):
+    verdict(command, f"{TRAIN} --activation elu --out a")
+    images, labels = patterns(40, seed=1)
+    np.savez("few.npz", x=images[labels < 5], y=labels[labels < 5])
+    Path("copy.safetensors").write_bytes(Path("a/best.safetensors").read_bytes())
+    models = ["a", "small-cnn --weights a/best.safetensors"]
+    models.append("small-cnn --weights copy.safetensors --activation elu")
+    results = [verdict(command, f"eval {m} --data few.npz --eps 0.1 --suite quick") for m in models]
+    assert len({result["model"]["sha256"] for result in results}) == 1
 
 
 def test_each_default_folder_is_new(command, npz):

@@ -136,6 +136,20 @@ def test_evaluation_leaves_no_mark_on_its_caller(victim):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_layers_that_change_in_eval_mode_are_put_back(victim):
+    class Merging(nn.Identity):
+        merged = False
+
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    model = nn.Sequential(Merging(), torch.ao.quantization.FakeQuantize(), copy.deepcopy(victim[0]))
+    before = copy.deepcopy(model)
+    evaluate(model, *victim[1:], suite="quick")
+    assert not model[0].merged and same_weights(model, before)
+
+
 def test_a_half_precision_model_is_judged_in_float32(victim):
     model, images, labels = victim
     half = copy.deepcopy(model).bfloat16()
@@ -278,6 +292,8 @@ def test_judging_a_run_on_its_training_images_is_named():
         ({"eps": None}, "eps must be given"),
         ({"suite": "standrad"}, "Did you mean 'standard'"),
         ({"suite": lambda *_: None}, "must return one image"),
+        ({"suite": attacks.Pgd}, "holds the class Pgd"),
+        ({"model": nn.LazyLinear(10)}, "lazy layers"),
         ({"limit": 0}, "limit: "),
         ({"png": True}, "Give out"),
         ({"model": tiny_cnn(classes=9)}, "past the last class"),

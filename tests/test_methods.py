@@ -244,6 +244,13 @@ def test_a_trainer_says_what_a_table_needs():
         late_trainer(tiny_cnn(), "at-te").step(*patterns(16))
 
 
+@pytest.mark.parametrize("spoil", [lambda x: x - 0.5, lambda x: (x * 255).byte()])
+def test_a_trainer_checks_its_first_batch(spoil):
+    images, labels = patterns(16)
+    with pytest.raises(InputError, match=r"in \[0, 1\]"):
+        Trainer(tiny_cnn(), eps=0.1, batches=1).step(spoil(images), labels)
+
+
 def test_a_trainer_refuses_steps_past_its_schedule():
     trainer = Trainer(tiny_cnn(), "fgsm", eps=0.1, epochs=1, batches=1)
     trainer.step(*patterns(16))

@@ -1,12 +1,13 @@
 """Disguises that leave a model as weak as it was must leave its figure as low as it was."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from toys import Around
+from toys import Around, patterns
 
 import unshaken
 
@@ -28,7 +29,8 @@ def by_numpy(x):
 
 
 def by_hand(z):
-    return z.exp() / z.exp().sum(1, keepdim=True)
+    odds = (100 * (z - z.amax(1, keepdim=True))).exp()
+    return odds / odds.sum(1, keepdim=True)
 
 
 DISGUISES = {
@@ -81,6 +83,68 @@ def test_named_attacks_see_through_disguises_too(name, victim):
     plain = evaluate(victim[0], victim, suite="pgd")
     disguised = evaluate(Around(victim[0], **DISGUISES[name][0]), victim, suite="pgd")
     assert disguised.robust_accuracy <= plain.robust_accuracy + 0.05
+
+
+def steep_binary_model():
+    """One logit with leads of about 100, on images that eps 0.4 can all break."""
+    images, labels = patterns(40, classes=2)
+    ends = [images[labels == label].mean(0).flatten() for label in (0, 1)]
+    layer = nn.Linear(192, 1).requires_grad_(False)
+    layer.weight.copy_(8 * (ends[1] - ends[0]))
+    layer.bias.copy_(-layer.weight @ (ends[0] + ends[1]) / 2)
+    return nn.Sequential(nn.Flatten(), layer).eval(), images, labels
+
+
+def traced(model):
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.trace(model, torch.rand(2, 3, 8, 8))
+
+
+def both_sides(z):
+    return torch.cat([1 - z.sigmoid(), z.sigmoid()], 1)
+
+
+FLATTENERS = {
+    "two probabilities from a sigmoid": lambda m: Around(m, after=both_sides),
+    "the same, the other way round": lambda m: Around(m, after=lambda z: both_sides(-z).flip(1)),
+    "a clamped probability": lambda m: Around(m, after=lambda z: z.sigmoid().clamp(1e-7, 1 - 1e-7)),
+    "clamped logits": lambda m: Around(m, after=lambda z: z.clamp(-3, 3)),
+    "a traced sigmoid": lambda m: traced(Around(m, after=torch.sigmoid)),
+    "a reversed gradient": lambda m: Around(m, before=lambda x: 2 * x.detach() - x),
+    "a decoy gradient and noise": lambda m: Around(
+        m, after=lambda z: z.detach() - 1e-3 * z + 0.01 * torch.randn_like(z)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FLATTENERS)
+def test_a_flat_or_false_slope_does_not_save_a_weak_model(name):
+    model, images, labels = steep_binary_model()
+    result = unshaken.evaluate(FLATTENERS[name](model), (images, labels), eps=0.4)
+    assert (result.clean_accuracy, result.robust_accuracy) == (1, 0) and result.findings
+
+
+@pytest.mark.parametrize("name", ["saturated softmax", "rounding"])
+def test_torchscript_does_not_hide_a_disguise(name, victim, truth):
+    functions, finding = DISGUISES[name]
+    assert_unfooled(evaluate(traced(Around(victim[0], **functions)), victim), truth, finding, 2)
+
+
+def test_a_model_that_shows_only_its_decision_is_not_passed_in_silence():
+    model, images, labels = steep_binary_model()
+    opaque = traced(Around(model, after=lambda z: (z > 0).float() - 0.5))
+    findings = unshaken.evaluate(opaque, (images[:2], labels[:2]), eps=0.1).findings
+    assert [finding.split(":")[0] for finding in findings] == [
+        "Unmoved output",
+        "No usable gradient",
+    ]
+    with pytest.raises(unshaken.InputError, match="pgd would do nothing"):
+        unshaken.attack(opaque, images, labels, eps=0.1)
+
+
+def test_batch_statistics_are_named(victim):
+    model = nn.Sequential(victim[0], nn.BatchNorm1d(10, track_running_stats=False)).eval()
+    assert any("Batch dependence" in f for f in evaluate(model, victim, suite="quick").findings)
 
 
 def test_a_model_that_runs_under_no_grad(victim, truth):

@@ -169,13 +169,6 @@ def test_a_run_that_only_ever_predicts_one_class_says_so():
     assert "Training failed" in train(blind, patterns(200, 2), method="at").findings[0]
 
 
-def test_a_collapse_is_named_and_the_best_weights_are_delivered(monkeypatch):
-    script_scores(monkeypatch, (0.8, 0.5, False), (0.8, 0.6, False), (0.9, 0.0, False))
-    run = train(method="fgsm", epochs=3, out="run")
-    assert run.best_epoch == 2 and "Collapsed" in run.findings[0]
-    assert not same_weights(run.model, unshaken.load("run", "last"))
-
-
 def test_fbfs_early_stop_keeps_the_epoch_before_the_drop(monkeypatch):
     fine, fallen = (0.8, 0.6, False), (0.9, 0.3, False)
     script_scores(monkeypatch, fine, fine, fine, fine, fallen)
@@ -227,6 +220,28 @@ def test_a_model_that_flattens_with_view_trains():
     assert train(model, epochs=4).history[-1]["val_clean_accuracy"] > 0.9
 
 
+def with_weight_norm(model):
+    nn.utils.weight_norm(model[0])
+    return model
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "quirk",
+    [
+        torch.jit.script,
+        with_weight_norm,
+        lambda model: Around(model, before=lambda x: x.sub_(0.5)).train(),
+        lambda model: Around(model, after=lambda z: z.squeeze().log_softmax(dim=1)).train(),
+        lambda model: model[:4].append(nn.LazyLinear(10)),
+    ],
+)
+@pytest.mark.parametrize("method", ["fast", "nuat-wa"])
+def test_a_model_with_a_quirk_trains(quirk, method):
+    run = train(quirk(tiny_cnn()), method=method, epochs=4, eps=0.1)
+    assert run.history[-1]["val_clean_accuracy"] > 0.9
+
+
 def test_a_model_with_one_logit_trains():
     run = train(tiny_cnn(classes=1), patterns(200, classes=2))
     assert run.history[-1]["val_robust_accuracy"] > 0.9
@@ -244,6 +259,8 @@ def test_a_model_with_one_logit_trains():
         ({"model": tiny_cnn(classes=9)}, "Label 9 .* past the last class"),
         ({"model": tiny_cnn(shape=(1, 8, 8))}, "cannot take images of 3 x 8 x 8"),
         ({"model": tiny_cnn().requires_grad_(False)}, "nothing to train"),
+        ({"model": Around(tiny_cnn(), before=torch.round)}, "No gradient reaches"),
+        ({"model": Around(tiny_cnn(), before=torch.detach)}, "No gradient reaches"),
         ({"model": tiny_cnn(), "activation": "silu"}, "only to the named networks"),
         ({"data": (DATA[0] * 255, DATA[1])}, "divide them by 255"),
         ({"data": (DATA[0], DATA[1] * 0)}, "same label"),

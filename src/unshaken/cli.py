@@ -35,6 +35,7 @@ Seed = Annotated[Whole, Option(help="Default: 0.")]
 Device = Annotated[Text, Option(help="auto (default), cpu, cuda, cuda:1, ...")]
 Precision = Annotated[Text, Option(help="auto (default), float32 or bfloat16.")]
 Weights = Annotated[Text, Option(help="A safetensors file or a PyTorch state dict.")]
+Activation = Annotated[Text, Option(help="Of a named network: relu (default), silu, gelu, ...")]
 OwnNetwork = Annotated[Text, Option(help="FILE.py:CALLABLE, for a run of your own network.")]
 
 
@@ -74,7 +75,7 @@ def train(
     batch_size: Annotated[Whole, Option(help="Default: the method's.")] = None,
     lr: Annotated[Number, Option(help="The peak learning rate. Default: the method's.")] = None,
     augment: Annotated[Text, Option(help="none, flip, crop or crop-flip.")] = None,
-    activation: Annotated[Text, Option(help="relu (default), silu, gelu, ...")] = None,
+    activation: Activation = None,
     weights: Weights = None,
     val: Annotated[Text, Option(help="An .npz file, or a count or share to hold out.")] = None,
     test: Annotated[Number, Option(help="To hold out of data that has no test split.")] = None,
@@ -133,6 +134,7 @@ def evaluate(
     out: Annotated[Text, Option(help="A folder for the verdict, examples and report.")] = None,
     png: Annotated[bool, Option("--png", help="Also save the examples as PNG files.")] = False,
     weights: Weights = None,
+    activation: Activation = None,
     model: OwnNetwork = None,
     which: Annotated[str, Option(help="The run's best or last weights.")] = "best",
     live: Annotated[bool, Option("--live", help="The run's weights before averaging.")] = False,
@@ -147,8 +149,9 @@ def evaluate(
     from unshaken.evaluation.request import Candidate
     from unshaken.progress import Display
 
-    candidate = Candidate(target, weights, model, which, live)
-    options = _given(context, "target", "weights", "model", "which", "live", "masking", "attack")
+    candidate = Candidate(target, weights, model, which, live, activation)
+    of_candidate = ("target", "weights", "model", "which", "live", "activation")
+    options = _given(context, *of_candidate, "masking", "attack")
     if eps is not None:
         options["eps"] = _budgets(eps)
     if suite or attack:

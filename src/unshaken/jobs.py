@@ -20,8 +20,10 @@ from unshaken.progress import Display
 from unshaken.reports import report
 from unshaken.runs import Config, RunFolder, files, read_config
 from unshaken.runs.config import FROM_PYTHON
+from unshaken.runtime.hardware import on_this_machine
 from unshaken.training import presets
 from unshaken.training.api import resume, train_from
+from unshaken.training.plan import FLAT
 
 TEST_SHARE = 0.1  # held out for the verdict when the data has no test split
 
@@ -90,6 +92,10 @@ def _merge(file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """A flag also displaces what the file says only about the thing that the flag replaces."""
     displaced = {"method": "parts", "model": "activation", "epochs": "minutes", "minutes": "epochs"}
     stale = {displaced[key] for key in displaced if flags.get(key, file.get(key)) != file.get(key)}
+    if "format" in file:  # a saved config also holds what was chosen for that method and machine
+        file |= on_this_machine(str(file.get("device", "auto")), str(file.get("precision", "auto")))
+        if "parts" in stale and (old := presets.PRESETS.get(str(file.get("method")))):
+            stale |= {key for key in FLAT if file.get(key) == getattr(old, key)}
     return {key: value for key, value in file.items() if key not in stale} | dict(flags)
 
 

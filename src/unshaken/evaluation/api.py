@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from unshaken import attacks, models
-from unshaken.attacks import AttackFunction, Transfer
+from unshaken.attacks import AttackFunction, Spsa, Square, Transfer
 from unshaken.data.spool import Spool
 from unshaken.errors import InputError
 from unshaken.evaluation import findings, pictures, suites
@@ -69,13 +69,16 @@ def evaluate(
         )
         if png:
             pictures.check_channels(request.images.shape)
-        stages = [suites.stage(_with_source(entry, request, stack)) for entry in entries]
+        entries = [_with_source(entry, request, stack) for entry in entries]
+        stages = [suites.stage(entry) for entry in entries]
         suite_name = " + ".join(stage.name for stage in stages)
         hashes = {"model": models.digest(request.model), "data": request.images.digest()}
         store = None if out is None else Store(Path(out).expanduser())
         if store:
             budgets = [f"{threat.norm} {threat.eps!r}" for threat in request.threats]
             identity = {**hashes, "budget": budgets, "suite": suite_name, "seed": seed}
+            sources = (entry.source.model for entry in entries if isinstance(entry, Transfer))
+            identity["source model"] = [models.digest(source) for source in sources]
             logits = subject.judge(request.batch(slice(PROBE_IMAGES))[0])[1]
             stack.enter_context(store.evaluating(identity, logits))
 
@@ -127,6 +130,11 @@ def attack(
         (threat,), size = request.threats, subject.batch_size
         run = _with_source(chosen, request, stack)
         assert callable(run)
+        if subject.blind and not isinstance(run, Square | Spsa | Transfer):
+            raise InputError(
+                f"No gradient reaches the model's input, so {name} would do nothing. "
+                "Use square, spsa or transfer."
+            )
         home = images.device if isinstance(images, Tensor) else "cpu"
         shape = (len(request.images), *request.images.shape)
         results = torch.empty(shape, dtype=request.dtype, device=home)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from unshaken.data import Images
-from unshaken.evaluation.contest import Contest
+from unshaken.evaluation.contest import Contest, Tick
 from unshaken.evaluation.subject import Subject
-from unshaken.evaluation.suites import Stage, Tick
+from unshaken.evaluation.suites import Stage
 from unshaken.threat import Threat, format_eps
 
 MAX_IMAGES = 1000  # enough for a race to learn what sort of model it faces

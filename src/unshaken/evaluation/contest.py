@@ -17,6 +17,9 @@ from unshaken.threat import Threat
 
 ROUNDING = 1e-5  # an attack that needs pulling back further than this has broken the rules
 
+Tick = Callable[[float], None]
+"""Takes the share of some work that is done."""
+
 
 @dataclass
 class StageCost:
@@ -77,11 +80,12 @@ class Contest:
         self.margins.scatter_reduce_(0, rows, margins.nan_to_num(torch.inf), "amin")
 
     def attack(
-        self, attack: AttackFunction, tick: Callable[[float], None] = lambda _: None
+        self, attack: AttackFunction, tick: Tick = lambda _: None, among: Tensor | None = None
     ) -> None:
         """Run an attack on every image that still stands."""
-        batches = self.standing.nonzero().squeeze(1).split(self.subject.batch_size)
-        for done, rows in enumerate(batches if self.standing.any() else (), 1):
+        chosen = self.standing if among is None else self.standing & among
+        batches = chosen.nonzero().squeeze(1).split(self.subject.batch_size) if chosen.any() else ()
+        for done, rows in enumerate(batches, 1):
             candidates = attack(self.subject, self.images[rows], self.labels[rows], self.threat)
             if not isinstance(candidates, Tensor) or candidates.shape != self.images[rows].shape:
                 raise InputError(

@@ -24,6 +24,14 @@ AT_CHANCE = (
     "At chance: clean accuracy is no better than guessing. If the model is trained, the likely "
     "cause is its preprocessing or the order of the labels."
 )
+UNMOVED = (
+    "Unmoved output: for some images, no attack changed the model's margin. Unless the model "
+    "is constant, it hides its logits, and counting those images as robust means little."
+)
+BATCH_DEPENDENT = (
+    "Batch dependence: an image's output depends on the others in its batch, so neither figures "
+    "nor examples hold for other batches. Give BatchNorm running statistics."
+)
 NAN_OUTPUT = "NaN output: the model returned NaN for some images, which count as misclassified."
 SEEN_IN_TRAINING = (
     "Not a test set: the run trained on these images or chose its checkpoint with them, so the "
@@ -32,11 +40,11 @@ SEEN_IN_TRAINING = (
 
 
 def squashed_output(function: str) -> str:
-    kind = {"log_softmax": "log-softmax", "expit": "sigmoid"}.get(function, function)
+    kind = function.replace("_", "-")
     values = "log-probabilities" if function == "log_softmax" else "probabilities"
     return (
         f"Output of a {kind}: the model returns {values}, which weaken attacks. "
-        "The attacks worked on the logits behind them."
+        "The attacks worked on the logits, or failing that on logarithms."
     )
 
 
@@ -65,7 +73,7 @@ def gradient_repaired(fault: str) -> str:
 def no_gradient(fault: str) -> str:
     return (
         f"No usable gradient: the model's gradient is {fault}, and could not be repaired. Only "
-        "gradient-free search can attack it, which may stop several points above the true figure."
+        "gradient-free search can attack it, which can stop far above the true figure."
     )
 
 

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from unshaken.attacks import Square
 from unshaken.evaluation import findings
-from unshaken.evaluation.contest import Contest
+from unshaken.evaluation.contest import Contest, Tick
 from unshaken.evaluation.standings import Standings
+
+Climbs = tuple[tuple[int, tuple[int, ...]], ...]
 
 # Steps, and a restart for each multiple of the blur. One blur always leads into the same basin, so
 # the closest pairs also get a wider one, and the exact gradient.
@@ -32,14 +34,12 @@ ROUGH = 0.04  # a gain, after the first heat, that ordinary models stay below
 USELESS = 0.25  # a gain by squares which shows that the gradients told us next to nothing
 
 
-def opening(contest: Contest, tick: Callable[[float], None]) -> None:
+def opening(contest: Contest, tick: Tick) -> None:
     Race(contest).run(CLIMBS[:1], (), tick)
 
 
-def full(contest: Contest, tick: Callable[[float], None]) -> None:
-    # Against a random model, square search would only collect lucky draws.
-    random = contest.subject.margin_noise and not contest.subject.blind
-    Race(contest).run(CLIMBS, () if random else QUERIES, tick)
+def full(contest: Contest, tick: Tick) -> None:
+    Race(contest).run(CLIMBS, QUERIES, tick)
 
 
 class Race:
@@ -49,16 +49,16 @@ class Race:
         self.tried = torch.zeros_like(self.standings.left, dtype=torch.bool)
         self.gain = 0.0
 
-    def run(
-        self,
-        climbs: tuple[tuple[int, tuple[int, ...]], ...],
-        queries: tuple[int, ...],
-        tick: Callable[[float], None],
-    ) -> None:
+    def run(self, climbs: Climbs, queries: tuple[int, ...], tick: Tick) -> None:
+        contest = self.contest
+        if not contest.subject.blind:
+            self._heats(climbs, queries, tick)
+        if queries:
+            useless = contest.subject.blind or self.gain > USELESS
+            self._search_blindly(contest.standing.clone() if useless else self.standings.unmoved)
+
+    def _heats(self, climbs: Climbs, queries: tuple[int, ...], tick: Tick) -> None:
         contest, heats, gains = self.contest, len(climbs) + len(queries), []
-        if contest.subject.blind:
-            self._without_gradients(Square() if queries else Square(steps=200), tick)
-            return
         with contest.stage("first steps"):
             self._open()
         previous = 1
@@ -75,15 +75,19 @@ class Race:
             gains.append(self.gain)
             tick(len(gains) / heats)
             if self.gain > USELESS:
-                self._without_gradients(Square(), tick)
                 break
-        if max(gains[1:], default=0) > ROUGH and not contest.subject.margin_noise:
+        if max(gains[1:], default=0) > ROUGH:
             contest.findings.append(findings.MISLEADING_GRADIENTS)
 
-    def _without_gradients(self, attack: Square, tick: Callable[[float], None]) -> None:
-        """No ranking can be trusted, so every survivor gets AutoAttack's whole square search."""
-        with self.contest.stage("squares for all"):
-            self.contest.attack(attack, tick)
+    def _search_blindly(self, images: Tensor) -> None:
+        """Where no ranking can be trusted, each image gets AutoAttack's whole square search."""
+        contest = self.contest
+        if images.any():
+            with contest.stage("squares, 5000 queries"):
+                contest.attack(Square(steps=5000), among=images)
+        at_start = self.standings.at_start.amin(1)
+        if (images & contest.standing & (contest.margins >= at_start)).any():
+            contest.findings.append(findings.UNMOVED)
 
     def _open(self) -> None:
         leads, classes = self.standings.at_start, self.tried.shape[1]
@@ -104,7 +108,8 @@ class Race:
         """Per pair, a bound on the lead it may lose: by its image's other classes, or its class."""
         removed = self.standings.removed
         by_class = (removed * self.tried).sum(0) / self.tried.sum(0).clamp_min(1)
-        return (REACH + SAFETY * self.gain) * torch.maximum(removed.amax(1, keepdim=True), by_class)
+        reach = (REACH + SAFETY * self.gain) * torch.maximum(removed.amax(1, True), by_class)
+        return reach.masked_fill(self.standings.unmoved[:, None], math.inf)
 
     def _climbing_heat(self, steps: int, blurs: tuple[int, ...], slack: float) -> None:
         def attack(images: Tensor, targets: Tensor) -> None:
@@ -143,7 +148,8 @@ class Race:
         while count and len(queue):
             pairs = queue[:count] // classes, queue[:count] % classes
             attack(*pairs)
-            gains.append(((before - standings.left) / standings.scale)[pairs])
+            gained = before - standings.left - self.contest.subject.margin_noise  # beyond luck
+            gains.append((gained.clamp_min(0) / standings.scale)[pairs])
             if not (standings.left[pairs][count * 2 // 3 :] < 0).any():
                 break
             queue = queue[count:]  # pairs in the far third fell, so the field was too narrow

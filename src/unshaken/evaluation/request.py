@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class Candidate:
     """For a run of the user's own network: that network."""
     which: str = "best"
     live: bool = False
+    activation: str | None = None
 
     @property
     def run(self) -> RunFolder | None:
@@ -42,22 +44,38 @@ class Candidate:
         return fspath(self.model) if named else type(self.model).__name__  # type: ignore[arg-type]
 
     def open(self, images: Images) -> nn.Module:
-        if run := self.run:
-            model = load(run.path, self.which, live=self.live, model=self.network)
-        elif self.network is not None or self.live or self.which != "best":
+        run = self.run
+        if not run and (self.network is not None or self.live or self.which != "best"):
             raise InputError(
                 f"{self.name} is not a run folder, so it has no checkpoints to choose."
             )
-        elif isinstance(self.model, nn.Module) and self.weights is None:
+        if isinstance(self.model, nn.Module):
             return self.model
+        if run or models.names_code(self.name):
+            if self.activation:
+                raise InputError("activation applies only to the named networks. Leave it out.")
+            model = models.import_model(self.name) if not run else self._from_run(run)
         else:
-            model = open_model(self.model, images.shape, int(images.labels.max()) + 1)
-            brings_weights = isinstance(self.model, nn.Module) or models.names_code(self.name)
-            if self.weights is None and not brings_weights:
-                raise InputError(
-                    f"{self.name} is an untrained network. Add weights, or pass a run folder."
-                )
+            model = self._named_network(images.shape)
         return (model if self.weights is None else models.load_weights(model, self.weights)).eval()
+
+    def _from_run(self, run: RunFolder) -> nn.Module:
+        return load(run.path, self.which, live=self.live, model=self.network)
+
+    def _named_network(self, shape: tuple[int, ...]) -> nn.Module:
+        """With the class count of its weights, which the test labels need not reach."""
+        with torch.device("meta"):
+            *_, last = open_model(self.model, shape, 2).state_dict()
+        if self.weights is None:
+            raise InputError(
+                f"{self.name} is an untrained network. Add weights, or pass a run folder."
+            )
+        weights, folder = models.read_weights(self.weights), Path(self.weights).parent
+        classes = next(
+            (len(bias) for key, bias in weights.items() if key in (last, f"module.{last}")), 2
+        )
+        activation = self.activation or (is_run(folder) and RunFolder(folder).config().activation)
+        return open_model(self.model, shape, classes, activation or None)
 
 
 @dataclass(frozen=True)

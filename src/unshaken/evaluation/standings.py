@@ -64,8 +64,19 @@ class Standings:
 
     @property
     def distance(self) -> Tensor:
-        """Per pair, the lead left in units of the lead removed. Infinite for a fallen image."""
-        return (self.left / self.scale).masked_fill(~self.contest.standing[:, None], math.inf)
+        """Per pair, the lead left in units of the lead removed. Infinite once the image fell."""
+        distance = (self.left / self.scale).clamp_max(1e6).masked_fill(self.unmoved[:, None], 0)
+        return distance.masked_fill(~self.contest.standing[:, None] | self.left.isinf(), math.inf)
+
+    @property
+    def unmoved(self) -> Tensor:
+        """Per image: no attack has changed its output, and it may be any distance from falling.
+
+        A few such images are normal where logits are in plain view: all their units are off.
+        """
+        standing = self.contest.standing
+        flat = standing & (self.removed.amax(1) <= 0)
+        return flat & (self.contest.subject.may_saturate or 2 * flat.sum() > standing.sum())
 
     def climb(
         self,

@@ -1,20 +1,21 @@
 """The model under test: examined first, then offered to attacks in a form they can work on."""
 
-import copy
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.jit._fuser import optimized_execution
 
 from unshaken import losses, models
 from unshaken.errors import InputError
 from unshaken.evaluation import findings
-from unshaken.evaluation.repairs import Repair, Repairing
-from unshaken.runtime import Runtime, evaluation_mode
-from unshaken.runtime.hardware import as_logits
+from unshaken.evaluation.reading import Inner, Reading
+from unshaken.evaluation.repairs import Repair, Watched, mend
+from unshaken.runtime import Runtime, duplicate, evaluation_mode, keeping_buffers
+from unshaken.runtime.hardware import at_least_two
 from unshaken.threat import Threat
 
 PROBE_IMAGES = 8
@@ -26,18 +27,20 @@ USUAL_SPREAD = (5e-3, 500.0)  # between an image's highest and lowest logit
 def examined(
     model: nn.Module, images: Tensor, threat: Threat, batch_size: int | None = None
 ) -> Iterator["Subject"]:
-    """The model as a `Subject` on the images' device. It has its own modes back afterwards."""
-    in_training = any(layer.training for layer in model.modules())
+    """The model as a `Subject` on the images' device. Afterwards it is as it was."""
+    in_training = any(getattr(layer, "training", False) for layer in model.modules())
     tensors = [*model.parameters(), *model.buffers()]
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise InputError("The model has lazy layers without weights. Load its weights first.")
     if any(
         tensor.device != images.device
         or tensor.is_inference()
         or (tensor.is_floating_point() and tensor.dtype.itemsize < 4)
         for tensor in tensors
     ):
-        model = copy.deepcopy(model).to(images.device, images.dtype)
-    with evaluation_mode(model):
-        subject = Subject(model, images[:PROBE_IMAGES], threat, batch_size)
+        model = duplicate(model).to(images.device, images.dtype)
+    with evaluation_mode(model), keeping_buffers(model):
+        subject = Subject(model, at_least_two(images[:PROBE_IMAGES]), threat, batch_size)
         if in_training:
             subject.findings.append(findings.TRAINING_MODE)
         yield subject
@@ -55,31 +58,37 @@ class Subject:
         """Images sent forward, plus images sent backward."""
         self.findings: list[str] = []
         self.margin_noise = 0.0
+        """For a random model, how far a margin may be off."""
         self.blind = False
         """No repair gave it a gradient."""
         self._runtime = Runtime(probe.device)
-        self._repair: Repair | None = None
-        self._takes_log = False
-        self._squashed = False
-        self._scale = 1.0
-        self._examine_outputs(probe)
-        self._examine_gradient(torch.cat([probe, threat.around(probe).corner()]))
-        self._choose_layout(probe)
+        self._repair, self._reading, self._scale = Repair.NONE, Reading(), 1.0
+        varied = torch.cat([probe, threat.around(probe).corner()])
+        self._examine_outputs(varied)
+        self._examine_gradient(varied)
+        self._examine_logits(probe)
+        self._choose_layout(probe[:2])
         self.batch_size = batch_size or _usual_batch_size(probe, self.margin_noise > 0)
 
+    @property
+    def may_saturate(self) -> bool:
+        """Whether its logits are only the logarithms of probabilities."""
+        return self._reading.saturates and self._reading.source is None
+
     def __call__(self, images: Tensor) -> Tensor:
-        images = self._runtime.place(images)
+        count, images = len(images), self._runtime.place(at_least_two(images))
         if self.blind and images.requires_grad:
-            return self(images.detach()) + 0 * images[:, :1, 0, 0]
+            return (self(images.detach()) + 0 * images[:, :1, 0, 0])[:count]
         if images.requires_grad:
             images = images.view_as(images)
             images.register_hook(self._watch_gradient)
         draws = SEARCH_DRAWS if self.margin_noise else 1
         with self._runtime.shortcuts():
-            logits = self._mean([self._run(images)[1] for _ in range(draws)])
+            logits = _mean([self._run(images)[1] for _ in range(draws)])
         if logits.requires_grad:
+            mend(logits, self._repair)
             logits.register_hook(lambda _: self._count(len(images) * draws))
-        return logits
+        return logits[:count]
 
     @torch.no_grad()
     def judge(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,118 +96,114 @@ class Subject:
         predictions, all_logits = [], []
         for batch in images.split(self.batch_size):
             draws = range(VERDICT_DRAWS if self.margin_noise else 1)
-            passes = [self._run(batch.contiguous()) for _ in draws]
-            logits = self._mean([logits for _, logits in passes])
-            top, classes = (logits if self.margin_noise else passes[0][0]).max(1)
+            passes = [self._run(at_least_two(batch).contiguous()) for _ in draws]
+            logits = _mean([logits for _, logits in passes])[: len(batch)]
+            top, classes = (logits if self.margin_noise else passes[0][0][: len(batch)]).max(1)
             predictions.append(classes.masked_fill(top.isnan(), -1))
             all_logits.append(logits)
         return torch.cat(predictions), torch.cat(all_logits)
 
     def _run(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """One pass: the scores that decide the model's prediction, and logits to attack."""
+        output, inner = self._call(images, watch=self._reading.source is not None)
+        logits = self._reading.logits(output, inner, len(images))
+        return self._reading.scores(output, len(images)), logits.to(images.dtype) * self._scale
+
+    def _call(self, images: Tensor, watch: bool) -> tuple[Tensor, Inner]:
         self._count(len(images))
-        repair = self._repair if images.requires_grad else None
+        watched = Watched(self._repair if images.requires_grad else Repair.NONE, images)
         # A model may change its input in place, so it gets a copy.
-        given = (images.detach() if repair and repair.detached else images).clone()
-        if repair is None and not self._squashed:
-            scores = logits = as_logits(self.model(given), len(images))
-        else:
-            with Repairing(repair or Repair(), images) as self._last_pass:
-                output = self.model(given)
-            squash = self._last_pass.unsquashed(output) if self._squashed else None
-            logits = as_logits(squash[1] if squash else output, len(images))
-            # A lone probability is compared with a half, that is, its logit with zero.
-            scores = logits if output.numel() == len(images) else as_logits(output, len(images))
-        if self._takes_log:
-            logits = logits.clamp_min(torch.finfo(logits.dtype).tiny).log()
-        return scores, logits.to(images.dtype) * self._scale
+        given = (images.detach() if watched.repair == Repair.DETACHED else images).clone()
+        unfused = optimized_execution(False)  # fused TorchScript would hide its graph
+        with watched if watch or watched.repair >= Repair.DEEP else nullcontext(), unfused:
+            return self.model(given), watched.seen
 
     def _count(self, passes: int) -> None:
         self.passes += passes
-
-    @staticmethod
-    def _mean(draws: list[Tensor]) -> Tensor:
-        return draws[0] if len(draws) == 1 else torch.stack(draws).mean(0)
 
     def _watch_gradient(self, gradient: Tensor) -> Tensor:
         """NaNs that the examination did not meet turn the repair on for all later passes."""
         if math.isfinite(gradient.sum()):
             return gradient
-        if self._repair is None or not self._repair.deep:
-            self._repair = Repair(deep=True)
+        if self._repair < Repair.DEEP:
+            self._repair = Repair.DEEP
             self.findings.append(findings.gradient_repaired("NaN"))
         return gradient.nan_to_num(0.0, 0.0, 0.0)
 
-    @torch.no_grad()
     def _examine_outputs(self, probe: Tensor) -> None:
-        with Repairing(Repair(), probe) as seen:
-            output = self.model(probe.clone())
-        self._count(len(probe))
-        scores = as_logits(output, len(probe)).float()
-        if scores.isnan().any(1).all():
+        try:
+            output, inner = self._call(probe.detach().requires_grad_(), watch=True)
+        except (RuntimeError, TypeError):  # it cannot take an input that asks for a gradient
+            with torch.no_grad():
+                output, inner = self._call(probe, watch=True)
+        if output.reshape(len(probe), -1).isnan().any(1).all():
             raise InputError("The model's output is NaN on clean images. Check its weights.")
-        if squash := seen.unsquashed(output):
-            self._squashed = True
-            self.findings.append(findings.squashed_output(squash[0]))
-        elif _sums_to_one(scores) and output.numel() > len(probe):
-            self._takes_log = True
-            self.findings.append(findings.squashed_output("softmax"))
-        elif _sums_to_one(scores.exp()):
-            self.findings.append(findings.squashed_output("log_softmax"))
-
-        logits, again = (self._run(probe)[1] for _ in range(2))
-        finite = logits.nan_to_num(0.0, 0.0, 0.0)
-        spread = float((finite.amax(1) - finite.amin(1)).median())
-        if spread and not USUAL_SPREAD[0] < spread < USUAL_SPREAD[1]:
-            self._scale = 10 / spread
-            self.findings.append(findings.scaled_logits(spread))
-        wobble = (logits - again).nan_to_num(0.0, 0.0, 0.0)
-        if wobble.abs().max() > 1e-5 * finite.abs().max():
-            # The gap between two passes varies as much as a margin does within one.
-            deviation = float(wobble.square().mean().sqrt()) * self._scale
-            self.margin_noise = 4 * deviation / math.sqrt(SEARCH_DRAWS)
-            self.findings.append(findings.random_model(VERDICT_DRAWS))
+        self._reading = Reading.of(output, inner, len(probe))
+        if self._reading.squashed_by:
+            self.findings.append(findings.squashed_output(self._reading.squashed_by))
 
     def _examine_gradient(self, probe: Tensor) -> None:
-        self._repair = Repair()
-        fault = self._gradient_fault(probe)
-        if self._last_pass.rounded:
+        """Settle on the mildest repair that leaves the fewest images without a gradient."""
+        self._repair = Repair.ROUNDING
+        dead, fault, rounded = self._try_gradient(probe)
+        if rounded:
             self.findings.append(findings.ROUNDING)
-        elif fault is None:
-            self._repair = None
-        if fault is None:
-            return
-        for self._repair in Repair(deep=True), Repair(deep=True, detached=True):
-            if self._gradient_fault(probe) is None:
-                self.findings.append(findings.gradient_repaired(fault))
-                return
-        self.blind, self._repair = True, None
-        self.findings.append(findings.no_gradient(fault))
+        best = (dead, Repair.ROUNDING if rounded else Repair.NONE, self._reading)
+        if dead:
+            with torch.no_grad():  # logits that are clamped at the end have no gradient either
+                self._reading = self._reading.with_source(*self._call(probe, True), len(probe))
+        for repair in Repair.ROUNDING, Repair.DEEP, Repair.DETACHED:
+            self._repair = repair
+            if best[0] and (still_dead := self._try_gradient(probe)[0]) < best[0]:
+                best = (still_dead, repair, self._reading)
+        still_dead, self._repair, self._reading = best
+        self.blind = still_dead == len(probe)
+        if self.blind:
+            self.findings.append(findings.no_gradient(fault))
+        elif still_dead < dead:
+            self.findings.append(findings.gradient_repaired(fault))
 
-    def _gradient_fault(self, probe: Tensor) -> str | None:
+    def _try_gradient(self, probe: Tensor) -> tuple[int, str, bool]:
+        """How many images get no gradient, what they get instead, and whether the model rounds."""
         images = probe.detach().requires_grad_()
         try:
             logits = self._run(images)[1]
-            margins = losses.margin(logits, logits.argmax(1))
-            (gradient,) = torch.autograd.grad(margins.sum(), images)
+            rounded = mend(logits, self._repair)
+            (gradient,) = torch.autograd.grad(losses.margin(logits, logits.argmax(1)).sum(), images)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError):
-            return "absent"
+            return len(probe), "absent", False
         self._count(len(probe))
-        if not gradient.isfinite().all():
-            return "NaN"
-        return None if gradient.any() else "zero"
+        finite, moving = gradient.isfinite().flatten(1).all(1), gradient.flatten(1).any(1)
+        return int((~finite | ~moving).sum()), "zero" if finite.all() else "NaN", rounded
+
+    @torch.no_grad()
+    def _examine_logits(self, probe: Tensor) -> None:
+        logits, again, apart = (
+            self._run(x)[1].nan_to_num(0, 0, 0) for x in (probe, probe, probe[:2])
+        )
+        size, spread = float(logits.abs().max()), float((logits.amax(1) - logits.amin(1)).median())
+        if spread and not USUAL_SPREAD[0] < spread < USUAL_SPREAD[1]:
+            self._scale = 10 / spread
+            self.findings.append(findings.scaled_logits(spread))
+        if (logits - again).abs().max() > 1e-5 * size:
+            # The gap between two passes varies as much as a margin does within one.
+            deviation = float((logits - again).square().mean().sqrt()) * self._scale
+            self.margin_noise = 4 * deviation / math.sqrt(SEARCH_DRAWS)
+            self.findings.append(findings.random_model(VERDICT_DRAWS))
+        elif (logits[:2] - apart).abs().max() > 1e-2 * size:
+            self.findings.append(findings.BATCH_DEPENDENT)
 
     def _choose_layout(self, probe: Tensor) -> None:
-        faster = replace(self._runtime, channels_last=True)
-        self._count(2 * len(probe[:2]))
-        if self._repair is None and faster.can_run(self.model, probe[:2]):
-            self._runtime = faster
+        if not self._repair and not self.blind:
+            self._count(2 * len(probe))
+            if (faster := replace(self._runtime, channels_last=True)).can_run(self.model, probe):
+                self._runtime = faster
 
 
-def _sums_to_one(values: Tensor) -> bool:
-    return bool((values >= 0).all() and ((values.sum(1) - 1).abs() < 1e-4).all())
+def _mean(draws: list[Tensor]) -> Tensor:
+    return draws[0] if len(draws) == 1 else torch.stack(draws).mean(0)
 
 
 def _usual_batch_size(images: Tensor, random: bool) -> int:

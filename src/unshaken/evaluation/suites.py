@@ -12,10 +12,9 @@ from unshaken.attacks import Attack, AttackFunction
 from unshaken.attacks.gradient import Model
 from unshaken.errors import InputError, unknown
 from unshaken.evaluation import race
-from unshaken.evaluation.contest import Contest
+from unshaken.evaluation.contest import Contest, Tick
 from unshaken.threat import Threat
 
-Tick = Callable[[float], None]
 SuiteEntry = str | AttackFunction
 
 SUITES = {
@@ -41,6 +40,8 @@ def entries(suite: SuiteEntry | Sequence[SuiteEntry]) -> list[SuiteEntry]:
     for entry in listed:
         if not callable(entry) and entry not in (*SUITES, *attacks.ATTACKS):
             raise unknown("suite or attack", entry, [*SUITES, *attacks.ATTACKS])
+        if isinstance(entry, type):
+            raise InputError(f"The suite holds the class {entry.__name__}. Add (), to make one.")
         if entry == "autoattack" and find_spec("pyautoattack") is None:
             raise InputError("The autoattack suite needs a package: pip install pyautoattack")
     return [attacks.named(e) if isinstance(e, str) and e not in SUITES else e for e in listed]  # type: ignore[misc]

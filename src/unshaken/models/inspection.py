@@ -6,14 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from unshaken.errors import InputError
-from unshaken.runtime import Runtime, evaluation_mode
+from unshaken.runtime import Runtime, evaluation_mode, graph
+from unshaken.runtime.hardware import at_least_two
 
 
 def count_classes(model: nn.Module, example: Tensor) -> int:
     """Also proves, before any long work, that the model takes these images."""
     try:
         with evaluation_mode(model), torch.no_grad():
-            return Runtime(example.device).forward(model, example.clone()).shape[1]
+            return Runtime(example.device).forward(model, at_least_two(example)).shape[1]
     except (RuntimeError, AssertionError) as error:
         shape = " x ".join(map(str, example.shape[1:]))
         detail = str(error).partition("\n")[0]
@@ -21,6 +22,24 @@ def count_classes(model: nn.Module, example: Tensor) -> int:
             f"The model cannot take images of {shape} (channels x height x width): {detail}. "
             "Use a model that fits the images, or resize them."
         ) from None
+
+
+def check_attackable(model: nn.Module, example: Tensor) -> None:
+    """Attacks that get no gradient do nothing, and training on them would only look robust."""
+    images = example.clone().requires_grad_()
+    try:
+        with evaluation_mode(model):
+            logits = Runtime(example.device).forward(model, images)
+            rounds = any(graph.kind(node) in graph.ROUNDING for node in graph.nodes(logits))
+            (gradient,) = torch.autograd.grad(logits[:, -1].sum(), images)
+        masked = rounds and not gradient.any()  # zero alone may be a head that starts at zero
+    except RuntimeError:
+        masked = True
+    if masked:
+        raise InputError(
+            "No gradient reaches the model's input, so training could not attack it. Remove "
+            "rounding, detach and no_grad from it. To freeze layers, use requires_grad_(False)."
+        )
 
 
 def parameter_type(model: nn.Module) -> torch.dtype:

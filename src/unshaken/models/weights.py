@@ -1,6 +1,5 @@
 """Load a weights file into a model, without running code from it."""
 
-from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 
@@ -11,8 +10,8 @@ from torch import nn
 from unshaken.errors import InputError
 
 
-def load_weights(model: nn.Module, file: str | PathLike[str]) -> nn.Module:
-    """Takes safetensors, or a PyTorch state dict, also under "state_dict" or behind "module."."""
+def read_weights(file: str | PathLike[str]) -> dict[str, torch.Tensor]:
+    """Takes safetensors, or a PyTorch state dict, also under the key "state_dict"."""
     path = Path(file)
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check its path.")
@@ -21,19 +20,18 @@ def load_weights(model: nn.Module, file: str | PathLike[str]) -> nn.Module:
             weights = load_file(path)
         else:
             weights = torch.load(path, "cpu", weights_only=True)
-        weights = dict(weights.get("state_dict", weights))
+        return dict(weights.get("state_dict", weights))
     except Exception:  # each kind of damage surfaces as another exception
         raise InputError(
             f"{path} is cut off, or is not a file of weights alone. Download it again, "
             "or save it with torch.save(model.state_dict(), ...)."
         ) from None
-    if weights.keys() != model.state_dict().keys():
+
+
+def load_weights(model: nn.Module, path: str | PathLike[str]) -> nn.Module:
+    weights = read_weights(path)
+    if weights.keys() != model.state_dict().keys():  # saved from inside a DataParallel
         weights = {str(key).removeprefix("module."): value for key, value in weights.items()}
-    _fit(model, weights, path)
-    return model
-
-
-def _fit(model: nn.Module, weights: Mapping[str, torch.Tensor], path: Path) -> None:
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
@@ -42,3 +40,4 @@ def _fit(model: nn.Module, weights: Mapping[str, torch.Tensor], path: Path) -> N
             f"The weights in {path} do not fit this model. {detail} "
             "Use the network that they were trained in."
         ) from None
+    return model

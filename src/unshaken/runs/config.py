@@ -28,7 +28,7 @@ class Config(Settings):
     activation: str | None = None
     weights: str | None = None
     data: str = "sample"
-    val: HoldOut | str | None = None
+    val: HoldOut | str | None = Field(None, union_mode="left_to_right")
     test: HoldOut | None = None
     augment: str | None = None
     eps: Annotated[float, BeforeValidator(parse_eps)] | None = None

@@ -1,6 +1,5 @@
 """Open the model in a run folder."""
 
-import copy
 from os import PathLike
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from unshaken import models
 from unshaken.errors import InputError, choose
 from unshaken.runs.config import FROM_PYTHON, Config
 from unshaken.runs.folder import RunFolder
-from unshaken.runtime import isolated
+from unshaken.runtime import duplicate, isolated
 
 
 def load(
@@ -58,7 +57,7 @@ def open_model(
 ) -> nn.Module:
     """A module of our own to change, from any way of naming one."""
     if isinstance(model, nn.Module):
-        return copy.deepcopy(model)
+        return duplicate(model)
     if not isinstance(model, str | PathLike):
         raise InputError(f"model must be an nn.Module or a name, not {type(model).__name__}.")
     name = str(model)

@@ -1,15 +1,24 @@
 """Where and how passes run: device, precision, memory layout, modes and randomness."""
 
 from unshaken.runtime.hardware import Runtime, pick_device
-from unshaken.runtime.isolation import evaluation_mode, isolated, random_state, set_random_state
+from unshaken.runtime.isolation import (
+    duplicate,
+    evaluation_mode,
+    isolated,
+    keeping_buffers,
+    random_state,
+    set_random_state,
+)
 from unshaken.runtime.memory import reusing_memory
 from unshaken.runtime.network import Network
 
 __all__ = [
     "Network",
     "Runtime",
+    "duplicate",
     "evaluation_mode",
     "isolated",
+    "keeping_buffers",
     "pick_device",
     "random_state",
     "reusing_memory",

@@ -38,6 +38,16 @@ def has_bfloat16(device: torch.device) -> bool:
     )
 
 
+def on_this_machine(device: str, precision: str) -> dict[str, str]:
+    """A saved run's hardware settings, with "auto" for any that this machine cannot honour."""
+    try:
+        place = pick_device(device)
+    except InputError:
+        return {"device": "auto", "precision": "auto"}
+    emulated = precision == "bfloat16" and not has_bfloat16(place)
+    return {"device": device, "precision": "auto" if emulated else precision}
+
+
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
@@ -95,7 +105,7 @@ class Runtime:
         # Cached casts from a gradient-free pass would cut the next pass off from the weights.
         reduced = partial(torch.autocast, self.device.type, torch.bfloat16, cache_enabled=False)
         with reduced() if self.bfloat16 else nullcontext(), self.shortcuts():
-            output = model(images)
+            output = model(images.clone())  # it may change its input in place
         return as_logits(output, len(images)).to(images.dtype)
 
     def can_run(self, model: nn.Module, example: Tensor) -> bool:
@@ -110,6 +120,11 @@ class Runtime:
         return True
 
 
+def at_least_two(images: Tensor) -> Tensor:
+    """A lone image, doubled. Many models squeeze away a batch of one, or refuse it."""
+    return torch.cat([images, images]) if len(images) == 1 else images
+
+
 def as_logits(output: object, count: int) -> Tensor:
     """One row per image and one column per class. A lone logit z stands for the pair (0, z)."""
     if not isinstance(output, Tensor):
@@ -119,8 +134,6 @@ def as_logits(output: object, count: int) -> Tensor:
         )
     if output.numel() == count:
         return nn.functional.pad(output.reshape(count, 1), (1, 0))
-    if output.ndim == 1 and count == 1:  # squeezed by the model
-        return output[None]
     if output.ndim < 2 or output.shape[0] != count or output.numel() != count * output.shape[1]:
         raise InputError(
             f"For {count} images the model returns shape {tuple(output.shape)}. "

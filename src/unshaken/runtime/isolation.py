@@ -1,5 +1,6 @@
 """Keep a call from leaving marks on its caller, and the caller's context from changing the call."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -43,10 +44,39 @@ def set_random_state(state: dict[str, Tensor], device: torch.device) -> None:
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """Put the model in eval mode, then give each of its layers its own mode back."""
-    modes = [(layer, layer.training) for layer in model.modules()]
+    modes = [(layer, layer.training) for layer in model.modules() if hasattr(layer, "training")]
     try:
-        model.eval()
+        if modes:  # frozen TorchScript has none
+            model.eval()
         yield
     finally:
-        for layer, training in modes:
-            layer.training = training
+        for layer, training in modes:  # through train(), which a layer may override; parents first
+            if layer.training != training:
+                layer.train(training)
+
+
+@contextmanager
+def keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """Undo whatever passes in the block do to running statistics and other buffers."""
+    kept = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, values in kept:
+            if buffer.shape == values.shape:
+                buffer.data.copy_(values)
+            else:
+                buffer.data = values
+
+
+def duplicate(model: nn.Module) -> nn.Module:
+    """A deep copy, also of the models that `copy.deepcopy` mishandles."""
+    # The old weight_norm keeps a computed weight, which cannot be copied with its graph.
+    held = (value for layer in model.modules() for value in vars(layer).values())
+    memo = {id(v): v.detach().clone() for v in held if isinstance(v, Tensor) and not v.is_leaf}
+    with torch.no_grad():  # or TorchScript's copied parameters would hang on the originals
+        twin = copy.deepcopy(model, memo)
+    for original, copied in zip(model.parameters(), twin.parameters(), strict=True):
+        if copied.requires_grad != original.requires_grad:
+            copied.requires_grad_(original.requires_grad)
+    return twin

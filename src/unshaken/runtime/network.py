@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from unshaken.runtime.hardware import Runtime
+from unshaken.runtime.hardware import Runtime, at_least_two
 
 
 class Network:
@@ -19,7 +19,7 @@ class Network:
 
     def evaluating(self, images: Tensor) -> Tensor:
         """Logits from an eval-mode pass."""
-        return self._run(images, training=False)
+        return self._run(at_least_two(images), training=False)[: len(images)]
 
     def training(self, images: Tensor) -> Tensor:
         """Logits from a train-mode pass, which updates BatchNorm's running statistics."""

@@ -13,6 +13,7 @@ from unshaken.progress import Display
 from unshaken.runs import Config, RunFolder, load
 from unshaken.runs.loading import built_in_model
 from unshaken.runtime import isolated, pick_device, reusing_memory
+from unshaken.runtime.hardware import on_this_machine
 from unshaken.training.loop import Loop, Run
 from unshaken.training.method import Method
 from unshaken.training.plan import Objects, make_plan
@@ -92,7 +93,10 @@ def resume(
     if model is None:
         model = built_in_model(run, config)
     names, objects = _sort(model=model, data=data, val=val, method=method)
-    hardware = {"device": str(device or config.device), "precision": precision or config.precision}
+    hardware = on_this_machine(
+        str(pick_device(device) if device else config.device), config.precision
+    )
+    hardware |= {"precision": precision} if precision else {}
     return train_from(
         config.but(**names, **hardware), folder, Display(progress), objects, resuming=True
     )

@@ -3,8 +3,7 @@
 from unshaken.training.plan import Plan
 from unshaken.training.validation import Best
 
-COLLAPSE = 0.5  # of the best robust accuracy; ordinary overfitting loses far less
-COLLAPSE_FLOOR = 0.15  # a smaller fall may be noise on a few validation images
+NOISE = 0.15  # a smaller fall may be chance, on a few validation images
 
 
 def training_findings(
@@ -27,15 +26,19 @@ def training_findings(
         )
     if plan.method.attack and (epoch := _collapse(history, best)):
         findings.append(
-            f"Collapsed: robust accuracy on the validation images fell by more than half in epoch "
-            f"{epoch}. The best weights, from epoch {best.epoch}, are delivered."
+            f"Collapsed: in epoch {epoch}, the model lost its robustness on the validation images. "
+            f"The best weights, from epoch {best.epoch}, are delivered. The fast method guards "
+            "against this."
         )
     return findings
 
 
 def _collapse(history: list[dict[str, float]], best: Best) -> int | None:
+    """The first epoch from the best on that fell far below it, or far below its own attack."""
     peak = history[best.epoch - 1]["val_robust_accuracy"]
-    for row in history[best.epoch :]:
-        if peak - row["val_robust_accuracy"] > max(COLLAPSE * peak, COLLAPSE_FLOOR):
-            return int(row["epoch"])
+    for row in history[best.epoch - 1 :]:
+        apparent = min(row["train_accuracy"], row["val_clean_accuracy"])
+        for expected, share in (peak, 1 / 2), (apparent, 1 / 4):  # overfitting loses far less
+            if row["val_robust_accuracy"] < min(share * expected, expected - NOISE):
+                return int(row["epoch"])
     return None

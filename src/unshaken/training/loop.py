@@ -1,6 +1,5 @@
 """The training loop: epochs, validation, and checkpoints."""
 
-import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from unshaken.errors import InputError, TrainingError
 from unshaken.models import parameter_type
 from unshaken.progress import Display, duration
 from unshaken.runs import Config, Facts, RunFolder, files
-from unshaken.runtime import Network, Runtime, isolated, random_state, set_random_state
+from unshaken.runtime import Network, Runtime, duplicate, isolated, random_state, set_random_state
 from unshaken.training.batches import Batches
 from unshaken.training.clock import Countdown
 from unshaken.training.findings import training_findings
@@ -183,7 +182,7 @@ class Loop:
 
     def _result(self) -> Run:
         best = self.best[False]
-        model = Runtime(self.plan.runtime.device).arrange(copy.deepcopy(self.plan.model))
+        model = Runtime(self.plan.runtime.device).arrange(duplicate(self.plan.model))
         model.load_state_dict(best.weights or {})
         findings = list(self._facts(finished=True).findings)
         path = self.folder.path if self.folder else None

@@ -82,6 +82,7 @@ def make_plan(config: Config, objects: Objects, device: torch.device) -> Plan:
     dtype = models.parameter_type(model)
     example = as_floats(training.pixels[:2], dtype).to(device)
     classes = models.count_classes(model.to(device, dtype), example)
+    models.check_attackable(model, example)
     tests = [source.testing()] if source.has_test_split else []
     _check_splits([everything, validation, *tests], classes)
     hashes = {"data": everything.digest(), "val": validation.digest()}

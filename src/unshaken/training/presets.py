@@ -136,12 +136,13 @@ _name("nuat-hybrid", "nuat-wa, with a second step where needed", nuat_wa.but(att
 
 # Baselines
 
+gat_weight = Stairs(points={0: 10, 0.86: 40}, moves="per-epoch")
 gat = _name(
     "gat",
     "one attack step, and the squared change in probabilities",
     nuat.but(
         attack=Guided(distance="squared"),
-        loss=[CLEAN, Consistency(distance="squared", weight=Stairs(points={0: 10, 0.86: 40}))],
+        loss=[CLEAN, Consistency(distance="squared", weight=gat_weight)],
         schedule=_tenths(0.71, 0.86),
     ),
 )
@@ -154,7 +155,11 @@ _name(
 fgsm = _name(
     "fgsm",
     "one step from the clean image; prone to collapse",
-    gat.but(attack=Pgd(steps=1, size=1, start="clean"), loss=[ADVERSARIAL]),
+    gat.but(
+        attack=Pgd(steps=1, size=1, start="clean"),
+        loss=[ADVERSARIAL],
+        selection=Selection(attack="margin"),
+    ),
 )
 _name(
     "r-fgsm",

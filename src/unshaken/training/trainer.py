@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unshaken.data.arrays import read_pixels
 from unshaken.errors import InputError, TrainingError
 from unshaken.runtime import Network, Runtime
 from unshaken.threat import Threat
@@ -90,6 +91,8 @@ class Trainer:
     def loss(self, images: Tensor, labels: Tensor, index: Tensor | None = None) -> Iterator[Tensor]:
         """The method's loss, for your own optimiser. Call `backward` and step inside the block."""
         self.clock.check_running()
+        if self.clock.step == 0:
+            _check_batch(images)
         step = Step(
             self.network,
             self.threat,
@@ -210,6 +213,11 @@ class Trainer:
             for key, moment in entry.items():
                 if moment.shape == weight.shape:
                     entry[key] = torch.empty_like(weight).copy_(moment)
+
+
+def _check_batch(images: Tensor) -> None:
+    if not images.is_floating_point() or read_pixels(images).shape != images.shape:
+        raise InputError("A Trainer takes floats in [0, 1], as count x channels x height x width.")
 
 
 def _check(model: nn.Module, method: Method, batches: int, images: int) -> None:

@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from unshaken import losses
-from unshaken.attacks.gradient import ascend, backprop, default_step_size
-from unshaken.attacks.rules import projected
+from unshaken.attacks import IFgsm, Pgd
 from unshaken.attacks.scout import Scout
 from unshaken.runs.files import snapshot
 from unshaken.runtime import Network
@@ -42,17 +40,13 @@ def validate(network: Network, batches: Batches, threat: Threat, selection: Sele
 def _survivors(
     network: Network, images: Tensor, labels: Tensor, threat: Threat, selection: Selection
 ) -> int:
-    def objective(logits: Tensor, _: int) -> Tensor:
-        if selection.attack == "margin":
-            return -losses.margin(logits, labels)
-        return F.cross_entropy(logits, labels)
-
-    region, steps = threat.around(network.runtime.place(images)), selection.steps
-    from_clean = selection.attack == "i-fgsm"
-    rule = projected(region, [1 / steps if from_clean else default_step_size(steps)] * steps)
+    attack = {
+        "margin": Pgd(steps=selection.steps, loss="margin"),
+        "pgd": Pgd(steps=selection.steps),
+        "i-fgsm": IFgsm(steps=selection.steps),
+    }[selection.attack]
     scout = Scout(network.evaluating, images, labels)
-    start = region.centre if from_clean else region.uniform()
-    scout.look(ascend(backprop(scout, objective), rule, start, steps))
+    scout.look(attack(scout, network.runtime.place(images), labels, threat))
     return int((~scout.broken).sum())
 
 

@@ -1,10 +1,8 @@
 """An exponential moving average of the weights, and of BatchNorm's statistics with them."""
 
-import copy
-
 import torch
 
-from unshaken.runtime import Network
+from unshaken.runtime import Network, duplicate
 from unshaken.settings import Settings, Share
 from unshaken.training.clock import Clock
 
@@ -19,7 +17,7 @@ class Averaging(Settings):
 class Average:
     def __init__(self, live: Network, decay: float) -> None:
         self.decay = decay
-        self.network = Network(copy.deepcopy(live.module).eval(), live.runtime)
+        self.network = Network(duplicate(live.module).eval(), live.runtime)
         self._live = live.module
 
     @torch.no_grad()

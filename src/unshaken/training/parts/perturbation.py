@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
+from unshaken.runtime import keeping_buffers
 from unshaken.settings import Count, Positive, Settings, Share
 from unshaken.training.step import Step
 
@@ -46,7 +47,8 @@ class Perturbation(Settings):
         if step.clock.epoch_end < self.start:
             yield
             return
-        shift = self._search(step, weights, training_loss)
+        with keeping_buffers(step.network.module):
+            shift = self._search(step, weights, training_loss)
         try:
             yield
         finally:
@@ -56,9 +58,7 @@ class Perturbation(Settings):
     def _search(
         self, step: Step, weights: list[Tensor], training_loss: Callable[[Step], Tensor]
     ) -> list[Tensor]:
-        """Leaves the weights perturbed and the buffers as they were."""
-        buffers = list(step.network.module.buffers())
-        statistics = [buffer.clone() for buffer in buffers]
+        """Leaves the weights perturbed."""
         origin = [weight.detach().clone() for weight in weights]
         radii = [self.size * norm for norm in self._norms(origin)]
         ascent = [torch.zeros_like(weight) for weight in origin]
@@ -71,9 +71,6 @@ class Perturbation(Settings):
                 factors = [r / (n + 1e-20) for r, n in zip(radii, self._norms(ascent), strict=True)]
                 for weight, *terms in zip(weights, origin, ascent, factors, strict=True):
                     torch.addcmul(*terms, out=weight)
-        with torch.no_grad():
-            for buffer, kept in zip(buffers, statistics, strict=True):
-                buffer.copy_(kept)
         torch._foreach_mul_(ascent, factors)
         return ascent
 

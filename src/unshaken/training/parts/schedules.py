@@ -28,27 +28,34 @@ Points = Annotated[
 ]
 
 
-class Stairs(Settings):
+class _Curve(Settings):
+    points: Points
+    moves: Literal["per-epoch", "per-step"]
+
+    def position(self, clock: Clock) -> float:
+        return clock.epoch_start if self.moves == "per-epoch" else clock.progress
+
+
+class Stairs(_Curve):
     """Takes each point's value from its position on."""
 
     kind: Literal["stairs"] = "stairs"
-    points: Points
+    moves: Literal["per-epoch", "per-step"] = "per-step"
 
     def at(self, clock: Clock) -> float:
-        return next(value for start, value in reversed(self.points) if clock.progress >= start)
+        position = self.position(clock)
+        return next(value for start, value in reversed(self.points) if position >= start)
 
 
-class Ramp(Settings):
+class Ramp(_Curve):
     """Joins the points with straight lines, and stays level after the last."""
 
     kind: Literal["ramp"] = "ramp"
-    points: Points
     moves: Literal["per-epoch", "per-step"] = "per-epoch"
 
     def at(self, clock: Clock) -> float:
-        position = clock.epoch_start if self.moves == "per-epoch" else clock.progress
         positions, values = zip(*self.points, strict=True)
-        return float(np.interp(position, positions, values))
+        return float(np.interp(self.position(clock), positions, values))
 
 
 class Cyclic(Settings):

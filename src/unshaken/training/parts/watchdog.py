@@ -24,7 +24,7 @@ class Watchdog(Settings):
     every: Count = 32
     tolerance: Share = 0.28
     """A lasting shortfall above this brings in the next attack."""
-    collapse: Share = 0.6
+    collapse: Share = 0.5
     """A single shortfall above this also takes the weights back to the last sound audit."""
 
 

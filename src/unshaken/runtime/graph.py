@@ -1,0 +1,34 @@
+"""Read and amend the backward graph of a pass. Unlike its calls, even TorchScript shows this."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+ROUNDING = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
+LAYERS = ("Addmm", "Mm", "Mv", "Bmm", "Linear", "Convolution")
+
+
+def nodes(output: Tensor, until: tuple[str, ...] = ()) -> Iterator[Any]:
+    """The steps that gradient takes back from `output`, short of those of the kinds in `until`."""
+    pending, seen = [output.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen and kind(node) not in until:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            yield node
+
+
+def kind(node: Any) -> str:
+    """Such as "Round" or "Softmax"."""
+    return node.name().partition("Backward")[0]
+
+
+def pass_straight_through(node: Any) -> None:
+    node.register_hook(lambda _, incoming: incoming)
+
+
+def drop_nans(node: Any) -> None:
+    node.register_hook(
+        lambda gradients, _: tuple(g if g is None else g.nan_to_num(0, 0, 0) for g in gradients)
+    )
