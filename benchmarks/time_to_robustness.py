@@ -1,7 +1,8 @@
 """How much robustness `fast` reaches in a share of the time of a plain PGD-10 loop.
 
-The baseline is `peers.plain_loop`. Every model is judged by the standard suite on the first test
-images. Times cover the whole call to `train`, validation included.
+The baseline is `peers.plain_loop`, with --augment. Our methods use their own defaults.
+Every model is judged by the standard suite on the first test images.
+Times cover the whole call to `train`, validation included.
 """
 
 import copy
@@ -34,7 +35,7 @@ def trials(args, model, training, eps):
     yield "baseline", baseline, whole
     budgets = [("fast", share) for share in args.shares] + [(name, 0.1) for name in args.rivals]
     for method, share in budgets:
-        options = {"eps": eps, "augment": args.augment, "seed": torch.initial_seed()}
+        options = {"eps": eps, "seed": torch.initial_seed()}
         options |= {"method": method, "minutes": share * whole / 60, "progress": False}
         run, seconds = timed(unshaken.train, model, training, **options)
         yield method, run.model, seconds

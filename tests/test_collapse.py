@@ -19,7 +19,14 @@ def mnist(real_data):
 
 
 def train(method, mnist, **options):
-    options |= {"eps": EPS, "epochs": 8, "batch_size": 64, "val": 200, "progress": False}
+    options |= {
+        "eps": EPS,
+        "epochs": 5,
+        "batch_size": 64,
+        "val": 200,
+        "augment": "none",
+        "progress": False,
+    }
     return unshaken.train("small-cnn", mnist[0], method=method, **options)
 
 
@@ -28,7 +35,9 @@ def robustness(model, mnist):
 
 
 @pytest.mark.parametrize(
-    "method", ["fgsm", unshaken.method("fast", watchdog=None)], ids=["fgsm", "no watchdog"]
+    "method",
+    ["fbf", "r-fgsm", unshaken.method("fast", watchdog=None)],
+    ids=["fbf", "r-fgsm", "no watchdog"],
 )
 def test_a_collapse_is_named_and_the_best_epoch_is_delivered(method, mnist):
     run = train(method, mnist, out="run")

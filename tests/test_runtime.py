@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from toys import Around, patterns, tiny_cnn
 
-from unshaken.evaluation.blur import Blurred
+from unshaken.attacks.blur import Blurred
 from unshaken.runtime import Runtime, hardware
 
 pairs = st.tuples(st.integers(1, 5), st.integers(1, 5))

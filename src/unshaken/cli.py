@@ -74,7 +74,7 @@ def train(
     minutes: Annotated[Number, Option(help="Train for this long, in place of --epochs.")] = None,
     batch_size: Annotated[Whole, Option(help="Default: the method's.")] = None,
     lr: Annotated[Number, Option(help="The peak learning rate. Default: the method's.")] = None,
-    augment: Annotated[Text, Option(help="none, flip, crop or crop-flip.")] = None,
+    augment: Annotated[Text, Option(help="none, flip, crop, crop-flip, shift, shift-flip.")] = None,
     activation: Activation = None,
     weights: Weights = None,
     val: Annotated[Text, Option(help="An .npz file, or a count or share to hold out.")] = None,

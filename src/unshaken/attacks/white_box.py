@@ -11,6 +11,7 @@ from torch import Tensor
 from unshaken import losses
 from unshaken.attacks import rules
 from unshaken.attacks.base import Attack, Attempt, PixelSize, constant
+from unshaken.attacks.blur import blurred
 from unshaken.attacks.gradient import Model, Objective, Rule, ascend, backprop, default_step_size
 from unshaken.attacks.scout import Scout
 from unshaken.settings import Count, NonNegative, Number, Positive, Share, Whole
@@ -54,12 +55,15 @@ class Pgd(Attack):
     random_start: bool = True
     loss: Literal["cross-entropy", "margin"] = "cross-entropy"
     target: Literal["least-likely", "random"] | None = None
+    blur: NonNegative = 0.0
+    """At 1, the standard suite's blurred gradient, which is harder to mislead."""
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
         size = default_step_size(self.steps)
         if self.step_size is not None and region.threat.eps:
             size = self.step_size / region.threat.eps
         slope = backprop(model, self._objective(model, region, labels))
+        slope = blurred(slope, region, self.steps, self.blur)
         start = region.uniform() if self.random_start else region.centre
         return ascend(slope, rules.projected(region, [size] * self.steps), start, self.steps)
 

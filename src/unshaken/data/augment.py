@@ -15,10 +15,10 @@ def flip(images: Tensor) -> Tensor:
     return images.flip(3).where(per_image(mirrored), images)
 
 
-def crop(images: Tensor) -> Tensor:
-    """Pad with zeros by an eighth of the side (4 pixels of 32), and cut a random window."""
+def crop(images: Tensor, part: int = 8) -> Tensor:
+    """Pad with zeros by this part of the side (4 pixels of 32), and cut a random window."""
     count, _, height, width = images.shape
-    pad = max(1, round(min(height, width) / 8))
+    pad = max(1, min(height, width) // part)
     windows = F.pad(images, (pad,) * 4).unfold(2, height, 1).unfold(3, width, 1)
     top, left = torch.randint(2 * pad + 1, (2, count), device=images.device)
     return windows[torch.arange(count, device=images.device), :, top, left]
@@ -29,9 +29,17 @@ AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "flip": flip,
     "crop": crop,
     "crop-flip": lambda images: flip(crop(images)),
+    "shift": lambda images: crop(images, 16),
+    "shift-flip": lambda images: flip(crop(images, 16)),
 }
 
 
-def usual_augmentation(shape: tuple[int, ...]) -> str:
-    """As in the papers: colour photographs are cropped and flipped, grey symbols are not."""
-    return "crop-flip" if shape[0] == 3 and min(shape[1:]) >= 32 else "none"
+def usual_augmentation(shape: tuple[int, ...], light: bool) -> str:
+    """The papers crop and flip colour photographs, and leave grey symbols alone.
+
+    A light shift costs a short run little, and still keeps a long one from overfitting.
+    """
+    side = min(shape[1:])
+    if shape[0] == 3 and side >= 32:
+        return "shift-flip" if light else "crop-flip"
+    return "shift" if light and side >= 28 else "none"

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from unshaken import losses
 from unshaken.attacks import rules, square
-from unshaken.attacks.gradient import Slope, ascend, backprop
+from unshaken.attacks.blur import blurred
+from unshaken.attacks.gradient import ascend, backprop
 from unshaken.attacks.scout import Scout
-from unshaken.evaluation.blur import Blurred
 from unshaken.evaluation.contest import Contest, first_of_each
 from unshaken.threat import Region
 
-BLUR = 8.0  # times the budget per pixel; anything from 5 to 15 does as well
 MOMENTUM = 0.25  # 0 is best on MNIST and 0.5 on CIFAR-10, and this is close to both
 
 Start = Callable[[Region, Tensor], Tensor]
@@ -88,13 +87,10 @@ class Standings:
         blur: float = 1.0,
     ) -> None:
         """Raise each target's logit above the true one. Step size and blur both fall to zero."""
-        threat, pixels = self.contest.threat, self.closest[0].numel()
-        per_pixel = threat.eps / (1 if threat.norm == "linf" else math.sqrt(pixels))
-        widths = [blur * BLUR * min(per_pixel, 0.3) * (1 - t / steps) ** 2 for t in range(steps)]
         sizes = [size * (1 + math.cos(math.pi * t / steps)) / 2 for t in range(steps)]
         for batch, region, runner in self._batches(images):
             objective = partial(_target_lead, targets[batch], runner.labels)
-            slope = _blurred(backprop(runner, objective), widths)
+            slope = blurred(backprop(runner, objective), region, steps, blur)
             rule = rules.heavy_ball(region, sizes, MOMENTUM)
             runner.look(ascend(slope, rule, start(region, images[batch]), steps))
 
@@ -130,11 +126,3 @@ class Standings:
 
 def _target_lead(targets: Tensor, labels: Tensor, logits: Tensor, _: int) -> Tensor:
     return losses.pick(logits, targets) - losses.pick(logits, labels)
-
-
-def _blurred(slope: Slope, widths: list[float]) -> Slope:
-    def blurred(points: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        with Blurred(widths[step]):
-            return slope(points, step)
-
-    return blurred

@@ -29,6 +29,8 @@ class Method(Settings):
     schedule: Schedule
     """Of the learning rate, as a share of `lr`."""
     selection: Selection = Selection()
+    light_augmentation: bool = False
+    """Which default applies when the run names no augmentation."""
     lr: Positive
     epochs: Count
     batch_size: Count

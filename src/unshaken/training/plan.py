@@ -68,7 +68,7 @@ def make_plan(config: Config, objects: Objects, device: torch.device) -> Plan:
     threat = source.threat(config.eps, config.norm)
     everything = source.training().packed()
     threat.check(everything.shape)
-    augment = config.augment or usual_augmentation(everything.shape)
+    augment = config.augment or usual_augmentation(everything.shape, method.light_augmentation)
     choose("augmentation", augment, AUGMENTATIONS)
     if len(everything.labels.unique()) < 2:
         raise InputError("All training images have the same label. Give at least two classes.")

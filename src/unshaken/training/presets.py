@@ -61,6 +61,7 @@ _name(
         optimiser=Muon(),
         schedule=Ramp(points={0: 0, 0.1: 1, 1: 0}, moves="per-step"),
         selection=Selection(attack="margin", steps=5),
+        light_augmentation=True,
         lr=0.01,
         epochs=10,
         batch_size=128,

@@ -41,7 +41,7 @@ def _survivors(
     network: Network, images: Tensor, labels: Tensor, threat: Threat, selection: Selection
 ) -> int:
     attack = {
-        "margin": Pgd(steps=selection.steps, loss="margin"),
+        "margin": Pgd(steps=selection.steps, loss="margin", blur=1),
         "pgd": Pgd(steps=selection.steps),
         "i-fgsm": IFgsm(steps=selection.steps),
     }[selection.attack]

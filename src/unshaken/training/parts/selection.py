@@ -9,7 +9,7 @@ class Selection(Settings):
     """The attack on the validation images. The epoch that resists it best is delivered."""
 
     attack: Literal["margin", "pgd", "i-fgsm"] = "margin"
-    """"margin" is PGD on the logit margin, which still works on a collapsed model."""
+    """"margin" is blurred PGD on the logit margin, which sees through a collapse."""
     steps: Count = 10
     by: Literal["robust", "clean"] = "robust"
     stop_on_drop: Share | None = None

@@ -12,7 +12,7 @@ from unshaken.settings import Count, Settings, Share
 from unshaken.training.parts.adversaries import Adversary, Pgd
 from unshaken.training.step import Step
 
-AUDIT = white_box.Pgd(steps=8)
+AUDIT = white_box.Pgd(steps=6, blur=1)
 AUDIT_IMAGES = 48
 
 
@@ -53,7 +53,7 @@ class Watch:
         if collapsed:
             model.load_state_dict(self.sound_weights)
             self.rollbacks += 1
-        elif shortfall < self.watchdog.collapse / 2:
+        elif shortfall < 0.75 * self.watchdog.collapse or not self.sound_weights:
             self.sound_weights = {key: value.clone() for key, value in model.state_dict().items()}
         if collapsed or self.shortfall > self.watchdog.tolerance:
             self.level, self.shortfall = self.level + 1, 0.0

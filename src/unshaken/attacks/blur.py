@@ -1,5 +1,6 @@
 """A blurred gradient, which sees past the kinks and flats that trap gradient attacks."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,10 +8,26 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from unshaken.attacks.gradient import Slope
+from unshaken.threat import Region
+
+WIDTH = 8.0  # times the budget per pixel; anything from 5 to 15 does as well
 ACTIVATIONS = {
     *("relu", "relu6", "leaky_relu", "prelu", "hardtanh", "hardswish", "tanh"),
     *("elu", "celu", "selu", "gelu", "silu", "mish", "softplus"),
 }
+
+
+def blurred(slope: Slope, region: Region, steps: int, strength: float) -> Slope:
+    """`slope` under a blur that falls to nothing over the attack."""
+    threat, pixels = region.threat, region.centre[0].numel()
+    per_pixel = min(0.3, threat.eps / (1 if threat.norm == "linf" else math.sqrt(pixels)))
+
+    def read(points: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        with Blurred(strength * WIDTH * per_pixel * (1 - step / steps) ** 2):
+            return slope(points, step)
+
+    return read if strength else slope
 
 
 class Blurred(TorchFunctionMode):
@@ -28,8 +45,9 @@ class Blurred(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
-        applies = self.width and name.removesuffix("_") in ACTIVATIONS and args
-        if not (applies and args[0].requires_grad and args[0].ndim > 1):
+        applies = name.removesuffix("_") in ACTIVATIONS and args and args[0].requires_grad
+        # Over a narrower interval, the slope would be mostly rounding error.
+        if not (applies and args[0].ndim > 1 and self.width > 8 * torch.finfo(args[0].dtype).eps):
             return func(*args, **kwargs)
         live, rest, in_place = args[0], args[1:], kwargs.get("inplace") or name.endswith("_")
         with torch.no_grad():
