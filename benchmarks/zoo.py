@@ -48,6 +48,8 @@ def in_pairs(images, labels):
     return torch.cat([small, small.roll(1, 0)], 3), 10 * labels + labels.roll(1)
 
 
+BARE_FGSM = unshaken.method("fast", attack={"size": 1, "start": "clean"}, watchdog=None)
+
 # Name: data, what is done to it, network, its options, and the options of training.
 RECIPES = {
     "batchnorm-silu": (
@@ -64,13 +66,10 @@ RECIPES = {
         *("fashion-mnist", as_they_are, strided, {"activation": nn.Tanh}),
         {"eps": 1.0, "norm": "l2"},
     ),
-    "collapsed-fgsm": (
-        *("fashion-mnist", as_they_are, strided, {"norm": True}),
-        {"eps": 0.1, "method": "fgsm", "epochs": 4},
-    ),
+    "collapsed-fgsm": ("mnist", as_they_are, strided, {}, {"eps": 0.3, "method": BARE_FGSM}),
     "thresholding": ("mnist", as_they_are, strided, {}, {"eps": 0.3, "epochs": 3}),
 }
-JUDGED_AT = {"collapsed-fgsm": 0.05}  # at its own budget, no image is left to disagree about
+JUDGED_AT = {"collapsed-fgsm": 0.1}  # at its own budget, no image is left to disagree about
 
 
 def own_case(name, data_folder, folder, count):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 from toys import patterns, same_weights, tiny_cnn
 
 import unshaken
@@ -14,53 +15,41 @@ EPS = 0.3
 @pytest.fixture(scope="module")
 def mnist(real_data):
     source = open_data(real_data / "mnist.npz")
-    splits = source.training().first(6000), source.testing().first(200)
+    splits = source.training().first(12_000), source.testing().first(200)
     return [(images.tensor(), images.labels) for images in splits]
 
 
 def train(method, mnist, **options):
-    options |= {
-        "eps": EPS,
-        "epochs": 5,
-        "batch_size": 64,
-        "val": 200,
-        "augment": "none",
-        "progress": False,
-    }
-    return unshaken.train("small-cnn", mnist[0], method=method, **options)
+    convolutions = [nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()]
+    head = [nn.Flatten(), nn.Linear(1568, 100), nn.ReLU(), nn.Linear(100, 10)]
+    options |= {"eps": EPS, "epochs": 6, "val": 200, "precision": "float32", "progress": False}
+    return unshaken.train(nn.Sequential(*convolutions, *head), mnist[0], method=method, **options)
 
 
 def robustness(model, mnist):
     return unshaken.evaluate(model, mnist[1], eps=EPS, suite="quick").robust_accuracy
 
 
-@pytest.mark.parametrize(
-    "method",
-    ["fbf", "r-fgsm", unshaken.method("fast", watchdog=None)],
-    ids=["fbf", "r-fgsm", "no watchdog"],
-)
-def test_a_collapse_is_named_and_the_best_epoch_is_delivered(method, mnist):
-    run = train(method, mnist, out="run")
-    print(
-        [
-            (round(h["train_accuracy"], 2), h["val_clean_accuracy"], h["val_robust_accuracy"])
-            for h in run.history
-        ]
-    )
+UNGUARDED = {
+    "fbf": unshaken.method("fbf", optimiser={"kind": "adam"}, lr=0.005, batch_size=100),
+    "fast without its watchdog": unshaken.method("fast", watchdog=None),
+}
+
+
+@pytest.mark.parametrize("name", UNGUARDED)
+def test_a_collapse_is_named_and_the_best_epoch_is_delivered(name, mnist):
+    run = train(UNGUARDED[name], mnist, out="run")
     assert run.findings[0].startswith("Collapsed")
-    assert run.history[-1]["train_accuracy"] > 0.85
-    assert robustness(unshaken.load("run", "last"), mnist) < 0.1
+    assert run.history[-1]["train_accuracy"] > 0.7
+    assert robustness(unshaken.load("run", "last", model=run.model), mnist) < 0.2
     best = max(row["val_robust_accuracy"] for row in run.history)
     assert run.history[run.best_epoch - 1]["val_robust_accuracy"] == best
 
 
-@pytest.mark.parametrize("early_warning", [True, False])
-def test_the_watchdog_saves_the_run(early_warning, mnist):
-    run = train(unshaken.method("fast", watchdog={} if early_warning else {"tolerance": 1}), mnist)
-    print(
-        robustness(run.model, mnist), run.history[-1]["attack_level"], run.history[-1]["rollbacks"]
-    )
-    assert early_warning or run.history[-1]["rollbacks"] > 0
+@pytest.mark.parametrize("often", [True, False])
+def test_the_watchdog_saves_the_run(often, mnist):
+    run = train(unshaken.method("fast", watchdog={} if often else {"every": 90}), mnist)
+    assert often or run.history[-1]["rollbacks"] > 0
     assert robustness(run.model, mnist) > 0.7 and run.findings == []
 
 

@@ -35,11 +35,7 @@ AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def usual_augmentation(shape: tuple[int, ...], light: bool) -> str:
-    """The papers crop and flip colour photographs, and leave grey symbols alone.
-
-    A light shift costs a short run little, and still keeps a long one from overfitting.
-    """
-    side = min(shape[1:])
-    if shape[0] == 3 and side >= 32:
+    """As in the papers, colour photographs are moved and mirrored, and grey symbols are not."""
+    if shape[0] == 3 and min(shape[1:]) >= 32:
         return "shift-flip" if light else "crop-flip"
-    return "shift" if light and side >= 28 else "none"
+    return "none"
