@@ -46,11 +46,15 @@ def test_a_collapse_is_named_and_the_best_epoch_is_delivered(name, mnist):
     assert run.history[run.best_epoch - 1]["val_robust_accuracy"] == best
 
 
-@pytest.mark.parametrize("often", [True, False])
-def test_the_watchdog_saves_the_run(often, mnist):
-    run = train(unshaken.method("fast", watchdog={} if often else {"every": 90}), mnist)
-    assert often or run.history[-1]["rollbacks"] > 0
+def test_the_watchdog_prevents_it(mnist):
+    run = train("fast", mnist)
     assert robustness(run.model, mnist) > 0.7 and run.findings == []
+
+
+def test_a_collapse_under_way_is_rolled_back(mnist):
+    late = unshaken.method("fast", watchdog={"tolerance": 1})  # acts on nothing short of a collapse
+    run = unshaken.train("small-cnn", mnist[0], method=late, eps=EPS, epochs=3, batch_size=64)
+    assert run.history[-1]["rollbacks"] > 0 and robustness(run.model, mnist) > 0.7
 
 
 def test_a_rollback_restores_the_weights_of_the_last_sound_audit(monkeypatch):
