@@ -9,6 +9,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 SECONDS_BETWEEN_LOG_LINES = 10
 
+Tick = Callable[[float], None]
+"""Takes the share of some work that is done."""
+
 
 class Display:
     """A bar on a terminal, plain lines in a log, or nothing."""
@@ -21,8 +24,7 @@ class Display:
         self._console.print(text, soft_wrap=True, emoji=False)
 
     @contextmanager
-    def task(self, title: str, done: float = 0.0) -> Iterator[Callable[[float], None]]:
-        """Yields a function to call with the share of the work that is done."""
+    def task(self, title: str, done: float = 0.0) -> Iterator[Tick]:
         start = last_shown = time.monotonic()
         live = self._console.is_terminal and not self._console.quiet
         bar = Progress(
@@ -50,6 +52,11 @@ class Display:
 
         with bar:
             yield advance
+
+
+def portion(tick: Tick, done: int, parts: int) -> Tick:
+    """Reports on one of several equal parts, after `done` others."""
+    return lambda share: tick((done + share) / parts)
 
 
 def duration(seconds: float) -> str:

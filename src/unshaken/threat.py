@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -16,11 +16,11 @@ NORMS: dict[str, Norm] = {"linf": "linf", "l2": "l2"}
 PIXELS = (1, 2, 3)  # the dimensions of one image in a batch
 
 
-def parse_eps(eps: object) -> float:
+def parse_eps(eps: Any) -> float:
     """A budget given as a number, or as a fraction in a string such as "8/255"."""
     try:
         top, _, bottom = eps.partition("/") if isinstance(eps, str) else (eps, "", "")
-        value = float(top) / float(bottom) if bottom else float(eps)  # type: ignore[arg-type]
+        value = float(top) / float(bottom) if bottom else float(eps)
     except (TypeError, ValueError, ZeroDivisionError):
         value = math.nan
     if isinstance(eps, bool) or not 0 <= value < math.inf:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from unshaken.evaluation.result import Evaluation, Tally
 from unshaken.evaluation.store import Store, save_verdict
 from unshaken.evaluation.subject import PROBE_IMAGES, Subject, examined
 from unshaken.evaluation.suites import Stage, SuiteEntry
-from unshaken.progress import Display
+from unshaken.progress import Display, Tick, portion
 from unshaken.runtime import isolated, pick_device, reusing_memory
 from unshaken.settings import Count, Seed, Settings
 from unshaken.threat import parse_eps
@@ -189,20 +190,17 @@ def _outcomes(
     store: Store | None,
     display: Display,
 ) -> Iterator[tuple[Outcome, Tensor]]:
+    def compute(number: int, images: Tensor, labels: Tensor, tick: Tick) -> Outcome:
+        # Each chunk has its own seed, so resuming does not change the result.
+        with isolated((seed * 1_000_003 + number + 1) % 2**63, request.device):
+            return settle(subject, request.threats, stages, images, labels, tick)
+
     pieces = chunks(request.images)
     with display.task("Attacking") as advance:
         for number, rows in enumerate(pieces):
             images, labels = request.batch(rows)
-
-            def compute(number: int = number, x: Tensor = images, y: Tensor = labels) -> Outcome:
-                def tick(share: float) -> None:
-                    advance((number + share) / len(pieces))
-
-                # Each chunk has its own seed, so resuming does not change the result.
-                with isolated((seed * 1_000_003 + number + 1) % 2**63, request.device):
-                    return settle(subject, request.threats, stages, x, y, tick)
-
-            yield store.remembered(number, compute) if store else compute(), images
+            work = partial(compute, number, images, labels, portion(advance, number, len(pieces)))
+            yield store.remembered(number, work) if store else work(), images
 
 
 def _keep(

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from unshaken.data import Images
-from unshaken.evaluation.contest import Contest, Tick
+from unshaken.evaluation.contest import Contest
 from unshaken.evaluation.subject import Subject
 from unshaken.evaluation.suites import Stage
+from unshaken.progress import Tick, portion
 from unshaken.threat import Threat, format_eps
 
 MAX_IMAGES = 1000  # enough for a race to learn what sort of model it faces
@@ -40,7 +41,7 @@ def settle(
     """`threats` run from the largest budget down, and the first gives the verdict."""
     verdict = Contest(subject, threats[0], images, labels)
     correct = verdict.standing.clone()
-    _run(verdict, stages, lambda share: tick(share / len(threats)))
+    _run(verdict, stages, portion(tick, 0, len(threats)))
     costs, findings = [asdict(cost) for cost in verdict.stages], list(verdict.findings)
 
     # What survives a budget survives any smaller one, so only the fallen are attacked again.
@@ -53,7 +54,7 @@ def settle(
             with smaller.stage("shrunken examples"):
                 inside = threat.around(smaller.images).project(examples)
                 smaller.submit(torch.arange(len(fallen), device=fallen.device), inside)
-            _run(smaller, stages, lambda share, done=done: tick((done + share) / len(threats)))  # type: ignore[misc]
+            _run(smaller, stages, portion(tick, done, len(threats)))
             costs.append(_total(smaller, f"curve at {format_eps(threat.eps)}"))
             findings += smaller.findings
             fallen, examples = fallen[~smaller.standing], smaller.examples[~smaller.standing]
@@ -74,7 +75,7 @@ def settle(
 def _run(contest: Contest, stages: Sequence[Stage], tick: Tick) -> None:
     for done, stage in enumerate(stages):
         if contest.threat.eps and contest.standing.any():
-            stage.run(contest, lambda share, done=done: tick((done + share) / len(stages)))  # type: ignore[misc]
+            stage.run(contest, portion(tick, done, len(stages)))
 
 
 def _total(contest: Contest, name: str) -> dict[str, Any]:

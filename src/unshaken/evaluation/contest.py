@@ -1,7 +1,7 @@
 """One batch of images against one budget. The only place where an image is declared broken."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -13,12 +13,10 @@ from unshaken.attacks import AttackFunction
 from unshaken.errors import InputError
 from unshaken.evaluation import findings
 from unshaken.evaluation.subject import Subject
+from unshaken.progress import Tick
 from unshaken.threat import Threat
 
 ROUNDING = 1e-5  # an attack that needs pulling back further than this has broken the rules
-
-Tick = Callable[[float], None]
-"""Takes the share of some work that is done."""
 
 
 @dataclass

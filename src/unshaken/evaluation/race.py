@@ -14,8 +14,9 @@ from torch import Tensor
 
 from unshaken.attacks import Square
 from unshaken.evaluation import findings
-from unshaken.evaluation.contest import Contest, Tick
+from unshaken.evaluation.contest import Contest
 from unshaken.evaluation.standings import Standings
+from unshaken.progress import Tick
 
 Climbs = tuple[tuple[int, tuple[int, ...]], ...]
 

@@ -35,13 +35,15 @@ class Candidate:
 
     @property
     def run(self) -> RunFolder | None:
-        named = isinstance(self.model, str | PathLike) and self.model not in models.ARCHITECTURES
-        return RunFolder(self.model) if named and is_run(self.model) else None  # type: ignore[arg-type]
+        if not isinstance(self.model, str | PathLike) or self.model in models.ARCHITECTURES:
+            return None
+        return RunFolder(self.model) if is_run(self.model) else None
 
     @property
     def name(self) -> str:
-        named = isinstance(self.model, str | PathLike)
-        return fspath(self.model) if named else type(self.model).__name__  # type: ignore[arg-type]
+        if isinstance(self.model, str | PathLike):
+            return fspath(self.model)
+        return type(self.model).__name__
 
     def open(self, images: Images) -> nn.Module:
         run = self.run

@@ -14,7 +14,7 @@ from unshaken.data.spool import Spool
 from unshaken.evaluation import findings
 from unshaken.evaluation.chunks import Outcome
 from unshaken.runs.folder import versions
-from unshaken.threat import Threat
+from unshaken.threat import Norm, Threat
 
 FORMAT = 1
 GALLERY_SIZE = 8
@@ -35,7 +35,7 @@ class Evaluation:
     """What always predicting the commonest class would score."""
     findings: list[str]
     eps: float
-    norm: str
+    norm: Norm
     suite: str
     seed: int
     count: int
@@ -74,7 +74,7 @@ class Evaluation:
         lines = [
             f"clean accuracy   {self.clean_accuracy:6.1%}",
             f"robust accuracy  {self.robust_accuracy:6.1%}  (95% interval {low:.1%} to {high:.1%})",
-            f"under {Threat(self.eps, self.norm)}, suite {self.suite}, on {self.count:,} images",  # type: ignore[arg-type]
+            f"under {Threat(self.eps, self.norm)}, suite {self.suite}, on {self.count:,} images",
         ]
         if len(self.curve) > 1:
             lines += [f"  eps {p['eps']:<9.4g}{p['robust_accuracy']:6.1%}" for p in self.curve]

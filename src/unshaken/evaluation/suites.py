@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from unshaken.attacks import Attack, AttackFunction
 from unshaken.attacks.gradient import Model
 from unshaken.errors import InputError, unknown
 from unshaken.evaluation import race
-from unshaken.evaluation.contest import Contest, Tick
+from unshaken.evaluation.contest import Contest
+from unshaken.progress import Tick
 from unshaken.threat import Threat
 
 SuiteEntry = str | AttackFunction
@@ -34,17 +36,22 @@ class Stage:
 
 def entries(suite: SuiteEntry | Sequence[SuiteEntry]) -> list[SuiteEntry]:
     """Checks each entry, and turns the names of attacks into attacks."""
-    listed = list(suite) if isinstance(suite, list | tuple) else [suite]
+    listed: list[Any] = list(suite) if isinstance(suite, list | tuple) else [suite]
     if not listed:
         raise InputError("The suite is empty. Name a suite or an attack.")
-    for entry in listed:
-        if not callable(entry) and entry not in (*SUITES, *attacks.ATTACKS):
-            raise unknown("suite or attack", entry, [*SUITES, *attacks.ATTACKS])
-        if isinstance(entry, type):
-            raise InputError(f"The suite holds the class {entry.__name__}. Add (), to make one.")
-        if entry == "autoattack" and find_spec("pyautoattack") is None:
-            raise InputError("The autoattack suite needs a package: pip install pyautoattack")
-    return [attacks.named(e) if isinstance(e, str) and e not in SUITES else e for e in listed]  # type: ignore[misc]
+    return [_checked(entry) for entry in listed]
+
+
+def _checked(entry: SuiteEntry) -> SuiteEntry:
+    if isinstance(entry, type):
+        raise InputError(f"The suite holds the class {entry.__name__}. Add (), to make one.")
+    if entry == "autoattack" and find_spec("pyautoattack") is None:
+        raise InputError("The autoattack suite needs a package: pip install pyautoattack")
+    if callable(entry) or entry in [*SUITES]:
+        return entry
+    if entry not in [*attacks.ATTACKS]:
+        raise unknown("suite or attack", entry, [*SUITES, *attacks.ATTACKS])
+    return attacks.named(entry)
 
 
 def stage(entry: SuiteEntry) -> Stage:

@@ -3,10 +3,6 @@
 import io
 from collections.abc import Mapping, Sequence
 
-from matplotlib import rc_context
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
-
 COLOURS = ("#2563eb", "#dc2626", "#93b4f5", "#f0a0a0")
 STYLE = {"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"}
 
@@ -14,6 +10,11 @@ STYLE = {"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "", "font.fami
 def line_chart(
     x: Sequence[float], x_label: str, lines: Mapping[str, Sequence[float]], percent: bool
 ) -> bytes:
+    # Slow to import, and most commands draw nothing.
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
     with rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(4.4, 2.9))
         axes = figure.add_axes((0.13, 0.16, 0.84, 0.8))

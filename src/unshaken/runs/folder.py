@@ -27,7 +27,7 @@ def versions() -> dict[str, str]:
 
 
 def is_run(path: str | PathLike[str]) -> bool:
-    return (Path(path) / CONFIG).is_file()
+    return (Path(path).expanduser() / CONFIG).is_file()
 
 
 class Facts(Settings):

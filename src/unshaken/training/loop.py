@@ -1,7 +1,6 @@
 """The training loop: epochs, validation, and checkpoints."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from torch import nn
 from unshaken.data.augment import AUGMENTATIONS
 from unshaken.errors import InputError, TrainingError
 from unshaken.models import parameter_type
-from unshaken.progress import Display, duration
+from unshaken.progress import Display, Tick, duration
 from unshaken.runs import Config, Facts, RunFolder, files
 from unshaken.runtime import Network, Runtime, duplicate, isolated, random_state, set_random_state
 from unshaken.training.batches import Batches
@@ -87,7 +86,7 @@ class Loop:
             self.folder.state.unlink(missing_ok=True)
         return self._result()
 
-    def _train_epoch(self, advance: Callable[[float], None]) -> None:
+    def _train_epoch(self, advance: Tick) -> None:
         clock = self.trainer.clock
         for batch in self.batches.shuffled(AUGMENTATIONS[str(self.plan.config.augment)]):
             self.trainer.step(*batch)
