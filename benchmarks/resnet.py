@@ -1,4 +1,4 @@
-"""A step of `at` on ResNet-18, against a torchattacks loop and the machine's matrix-product peak."""
+"""A step of `at` on ResNet-18, against a torchattacks loop and the matrix-product peak."""
 
 import copy
 from functools import partial

@@ -204,6 +204,7 @@ def test_bad_input_exits_with_2_and_a_short_message(command, npz, line, message)
         ("epochs: 5\nepochs: 6", "set again in line 2"),
         ("epochs: [5", "not a valid config"),
         ("- epochs", "key: value"),
+        ("", "key: value"),
         ("format: 2", "Upgrade unshaken"),
         ("parts: {atack: null}", "Did you mean 'attack'"),
         ("model: !!python/object/apply:os.getcwd []", "not a valid config"),

@@ -84,9 +84,9 @@ def read_config(file: str | PathLike[str]) -> dict[str, Any]:
         raise InputError(f"Cannot read {path} ({error.strerror}). Check its path.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict | None):
+    if not isinstance(values, dict):
         raise InputError(f"{path} must hold lines of `key: value`, such as `epochs: 5`.")
-    values = {str(key): value for key, value in (values or {}).items()}
+    values = {str(key): value for key, value in values.items()}
     if values.get("format", FORMAT) != FORMAT:
         raise InputError(
             f"{path} has format {values['format']}, and this release reads format {FORMAT}. "
