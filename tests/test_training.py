@@ -164,6 +164,11 @@ def test_a_checkpoint_that_predicts_one_class_is_never_best(monkeypatch):
     assert train(method="at", epochs=3).best_epoch == 2
 
 
+def test_fast_prefers_a_later_epoch_that_is_only_a_little_behind_the_peak(monkeypatch):
+    script_scores(monkeypatch, *[(0.8, robust, False) for robust in (0.5, 0.485, 0.47)])
+    assert train(method="fast", epochs=3).best_epoch == 2
+
+
 def test_a_run_that_only_ever_predicts_one_class_says_so():
     blind = Around(tiny_cnn(2, norm=False), before=lambda x: x * 0)
     assert "Training failed" in train(blind, patterns(200, 2), method="at").findings[0]

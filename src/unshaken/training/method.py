@@ -22,6 +22,8 @@ class Method(Settings):
     name: str = "custom"
     attack: Adversary | None
     loss: Annotated[tuple[Term, ...], Field(min_length=1)]
+    overshoot: Positive = 1.0
+    """Training attacks get this multiple of eps. Validation and the verdict use eps itself."""
     watchdog: Watchdog | None = None
     perturbation: Perturbation | None = None
     averaging: Averaging | None = None

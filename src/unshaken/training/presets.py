@@ -57,10 +57,11 @@ _name(
         watchdog=Watchdog(
             stronger=[Pgd(steps=k, size=a) for k, a in ((2, 0.75), (3, 0.55), (5, 0.4), (10, 0.25))]
         ),
-        loss=[ADVERSARIAL],
+        overshoot=1.1,
+        loss=[CrossEntropy(smoothing=0.3)],
         optimiser=Muon(),
         schedule=Ramp(points={0: 0, 0.1: 1, 1: 0}, moves="per-step"),
-        selection=Selection(attack="margin", steps=5),
+        selection=Selection(attack="margin", steps=5, leeway=0.02),
         light_augmentation=True,
         lr=0.01,
         epochs=10,

@@ -47,7 +47,8 @@ class Trainer:
         runtime: Runtime | None = None,
     ) -> None:
         self.method = method = presets.method(method, **({"epochs": epochs} if epochs else {}))
-        self.threat = Threat.parse(eps, norm)
+        threat = Threat.parse(eps, norm)
+        self.threat = Threat(threat.eps * method.overshoot, threat.norm)
         _check(model, method, batches, images)
         self.images = images
         self.clock = Clock(method.epochs, batches)

@@ -56,13 +56,15 @@ class Best:
 
     epoch: int = 0
     rank: tuple[float, ...] = ()
+    """The highest of any epoch."""
     weights: dict[str, Tensor] | None = None
 
     def consider(self, epoch: int, score: Score, network: Network, selection: Selection) -> None:
         figures = (score.robust, score.clean) if selection.by == "robust" else (score.clean,)
         rank = (not score.one_class, *figures)
-        if rank >= tuple(self.rank):
-            self.epoch, self.rank = epoch, rank
+        forgiven = (rank[0], rank[1] + selection.leeway, *rank[2:])
+        if forgiven >= tuple(self.rank):
+            self.epoch, self.rank = epoch, max(rank, tuple(self.rank))
             self.weights = snapshot(network.module.state_dict())
 
     @property

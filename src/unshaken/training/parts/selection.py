@@ -12,5 +12,7 @@ class Selection(Settings):
     """"margin" is blurred PGD on the logit margin, which sees through a collapse."""
     steps: Count = 10
     by: Literal["robust", "clean"] = "robust"
+    leeway: Share = 0.0
+    """A later epoch wins unless it is further than this below the peak: less may be chance."""
     stop_on_drop: Share | None = None
     """FBF's early stop: end when PGD-5 accuracy on one training batch falls by more than this."""
