@@ -36,13 +36,14 @@ def contests(model, norm, eps):
 
 
 def main():
-    args = arguments(__doc__, images=250)
+    args = arguments(__doc__, images=200)
     model = unshaken.train(epochs=2, progress=False).model
     images, labels = load(None, "sample", "test", args.images)
     row = table("Threat", "Attack", "Peer", "Survivors, peer", "Survivors, ours", "Speed-up")
 
-    def survivors(attack):
-        points, seconds = timed(attack, images, labels)
+    def survivors(attack, repeats):
+        tries = (timed(attack, images, labels) for _ in range(repeats))
+        points, seconds = min(tries, key=lambda result: result[1])
         with torch.no_grad():
             right = (model(points).argmax(1) == labels) & (model(images).argmax(1) == labels)
         return int(right.sum()), seconds
@@ -50,9 +51,9 @@ def main():
     for norm, eps in ("Linf", 0.1), ("L2", 1.5):
         for name, options, peers in contests(model, norm, eps):
             mine = partial(unshaken.attack, model, name=name, eps=eps, norm=norm, **options)
-            ours, our_seconds = survivors(mine)
+            ours, our_seconds = survivors(mine, repeats := 4 if name == "pgd" else 1)
             for peer, attack in peers.items():
-                theirs, seconds = survivors(attack)
+                theirs, seconds = survivors(attack, repeats)
                 row(
                     f"{norm} {eps}", f"`{name}`", peer, theirs, ours, f"{seconds / our_seconds:.2f}"
                 )

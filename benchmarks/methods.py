@@ -35,8 +35,12 @@ def our_steps(name, model, images, labels, precision):
     return partial(trainer.step, runtime.place(images), labels, torch.arange(len(labels)))
 
 
+def steps_of(name):
+    return getattr(unshaken.method(name).attack, "steps", 1)
+
+
 def main():
-    args = arguments(__doc__, model="small-cnn", repeats=4, methods=METHODS)
+    args = arguments(__doc__, model="small-cnn", repeats=3, methods=METHODS)
     all_images, all_labels = load(None, "sample", "train", 128)
     model = models.build(args.model, all_images.shape[1:], 10)
     row = table("Method", "Naive, ms a step", "Speed-up, float32", "Speed-up, default precision")
@@ -48,7 +52,7 @@ def main():
         # Two steps at a time, because NuAT and GAT alternate between two attacks.
         pairs = {key: lambda step=step: (step(), step()) for key, step in steps.items()}
         with reusing_memory():  # for the transcription too
-            seconds = fastest_of(args.repeats, pairs)
+            seconds = fastest_of(args.repeats * (1 if steps_of(name) > 2 else 4), pairs)
         ratios = (f"{seconds['naive'] / seconds[p]:.2f}" for p in ("float32", "auto"))
         row(f"`{name}`", f"{seconds['naive'] * 500:.0f}", *ratios)
 

@@ -80,9 +80,9 @@ class SelfTuning:
             gradient = self.best_gradient.where(stuck, gradient)
 
         stride = per_image(self.size) * self.region.threat.direction(gradient)
-        ahead = self.region.project(points + stride)
+        ahead = self.region.stretch(points + stride)
         if step > 0:
-            ahead = self.region.project(ahead.lerp(2 * points - self.previous, 0.25))
+            ahead = self.region.stretch(ahead.lerp(2 * points - self.previous, 0.25))
         self.previous = points
         return ahead
 

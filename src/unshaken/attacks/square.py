@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from unshaken.attacks.scout import Scout
-from unshaken.threat import Region, unit_length
+from unshaken.threat import Region
 
 FIRST_AREA = 0.8  # of the image
 HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # the paper's, as shares of a search
@@ -34,7 +34,7 @@ def start(region: Region) -> Tensor:
     side = max(1, min(height, width) // 5)
     grid = signs(images, count, channels, math.ceil(height / side), math.ceil(width / side))
     change = torch.kron(grid, _bump(side).to(images))[:, :, :height, :width]
-    return region.project(images + threat.eps * unit_length(change))
+    return region.stretch(images + change)
 
 
 def search(scout: Scout, region: Region, sides: Iterable[int]) -> None:
@@ -82,7 +82,7 @@ def _move_mass(points: Tensor, region: Region, side: int) -> Tensor:
     unused = (region.threat.eps**2 - held.sum(1, keepdim=True)).clamp_min(0)
     change[donor] = change[receiver] = 0
     change[receiver] = shape * (held - mass(change) + unused / channels).clamp_min(0).sqrt()
-    return region.project(region.centre + change)
+    return region.stretch(region.centre + change)
 
 
 @lru_cache(maxsize=256)

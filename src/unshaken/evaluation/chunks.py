@@ -50,7 +50,7 @@ def settle(
     examples = verdict.examples[fallen]
     for done, threat in enumerate(threats[1:], 1):
         if len(fallen):
-            smaller = Contest(subject, threat, images[fallen], labels[fallen])
+            smaller = Contest(subject, threat, images[fallen], labels[fallen], audited=True)
             with smaller.stage("shrunken examples"):
                 inside = threat.around(smaller.images).project(examples)
                 smaller.submit(torch.arange(len(fallen), device=fallen.device), inside)

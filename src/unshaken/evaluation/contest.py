@@ -29,7 +29,16 @@ class StageCost:
 
 
 class Contest:
-    def __init__(self, subject: Subject, threat: Threat, images: Tensor, labels: Tensor) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        threat: Threat,
+        images: Tensor,
+        labels: Tensor,
+        audited: bool = False,
+    ) -> None:
+        self.audited = audited
+        """The model has just been searched in full, at a larger budget."""
         self.subject, self.threat = subject, threat
         self.images, self.labels = images, labels
         self.stages: list[StageCost] = []

@@ -142,6 +142,8 @@ class Race:
         survivors = max(int(standing.sum()), CROWD)
         in_doubt = int((distance < SAFETY * self.gain + slack).sum())
         least = LEAST + 2 * MOST * self.gain * survivors  # on a rough model, far pairs fall too
+        if self.contest.audited:  # no need to learn the model's sort again
+            least = 2 * MOST * self.gain * int(standing.sum())
         count = int(min(max(in_doubt * cost, least), MOST * survivors) / cost)
 
         queue = distance.argsort(stable=True)[: int(distance.isfinite().sum())]

@@ -80,7 +80,7 @@ class Subject:
         if self.blind and images.requires_grad:
             return (self(images.detach()) + 0 * images[:, :1, 0, 0])[:count]
         if images.requires_grad:
-            images = images.view_as(images)
+            images = images.clone()  # for the hook; a view would lose a grey image's layout
             images.register_hook(self._watch_gradient)
         draws = SEARCH_DRAWS if self.margin_noise else 1
         with self._runtime.shortcuts():
