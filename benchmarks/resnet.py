@@ -16,10 +16,12 @@ from unshaken.runtime import Runtime, reusing_memory
 FORWARD_EQUIVALENTS = 10 * 2 + 3  # ten input gradients, then the weights' too
 
 
-def peak_flops(dtype, side=2048):
+def peak_flops(dtype):
     """The better of PyTorch's two matrix products: BLAS, and oneDNN's as a 1 x 1 convolution."""
+    side = 2048
     a = torch.randn(side, side, dtype=dtype)
-    as_images = a.view(1, side, 1, side).permute(0, 3, 1, 2), a.view(side, side, 1, 1)
+    # As a real batch, or PyTorch hands the convolution to BLAS too.
+    as_images = a.view(32, 8, 8, side).permute(0, 3, 1, 2), a.view(side, side, 1, 1)
     routes = {"mm": partial(torch.mm, a, a), "conv": partial(F.conv2d, *as_images)}
     return 2 * side**3 / min(fastest_of(6, routes).values())
 
