@@ -26,7 +26,7 @@ def main(records, picture):
         axes.set_xticks([20, 50, 100, 200, 500])
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend(loc="lower right")
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(picture, metadata={"Date": None, "Creator": None})
 
