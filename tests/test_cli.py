@@ -98,6 +98,14 @@ def test_a_named_network_takes_its_classes_and_activation_from_its_weights(comma
     assert len({result["model"]["sha256"] for result in results}) == 1
 
 
+def test_a_flag_keeps_settings_that_the_file_ties_to_nothing_else(command, npz):
+    Path("run.yaml").write_text("activation: silu\nminutes: 9\nparts: {attack: {steps: 3}}")
+    verdict(command, f"{TRAIN} --config run.yaml --model small-cnn --method at --out a")
+    saved = saved_config("a")
+    assert (saved["activation"], saved["parts"]["attack"]["steps"]) == ("silu", 3)
+    assert (saved["epochs"], saved["minutes"]) == (2, None)
+
+
 def test_each_default_folder_is_new(command, npz):
     verdict(command, TRAIN), verdict(command, TRAIN)
     assert sorted(path.name for path in Path("runs").iterdir()) == ["toy-fast", "toy-fast-2"]

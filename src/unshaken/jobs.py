@@ -90,8 +90,10 @@ def catalogue(kind: str) -> dict[str, str]:
 
 def _merge(file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """A flag also displaces what the file says only about the thing that the flag replaces."""
-    displaced = {"method": "parts", "model": "activation", "epochs": "minutes", "minutes": "epochs"}
-    stale = {displaced[key] for key in displaced if flags.get(key, file.get(key)) != file.get(key)}
+    belongs_to, rivals = {"parts": "method", "activation": "model"}, ("epochs", "minutes")
+    replaced = {key for key in flags if file.get(key) not in (None, flags[key])}
+    stale = {key for key, owner in belongs_to.items() if owner in replaced}
+    stale |= set(rivals) if flags.keys() & rivals else set()
     if "format" in file:  # a saved config also holds what was chosen for that method and machine
         file |= on_this_machine(str(file.get("device", "auto")), str(file.get("precision", "auto")))
         if "parts" in stale and (old := presets.PRESETS.get(str(file.get("method")))):
