@@ -41,7 +41,7 @@ def load(folder, name, split, count=None):
     """Images as floats, and their labels. The sample needs no folder."""
     if folder is None and name != "sample":
         raise SystemExit(f"Pass --data, a folder that holds {name}.npz.")
-    images = open_data(name if name == "sample" else folder / f"{name}.npz").splits[split]()
+    images = open_data(name if name == "sample" else folder / f"{name}.npz").first_of(split)
     return as_floats(images.tensor()[:count]).contiguous(), images.labels[:count]
 
 

@@ -16,18 +16,22 @@ from common import BUDGETS, arguments, load, table, timed
 
 import unshaken
 from unshaken import models
-from unshaken.data.augment import AUGMENTATIONS
+from unshaken.data.augment import AUGMENTATIONS, DRAWS
 
 NETWORKS = {
     "small-cnn": lambda shape: models.build("small-cnn", shape, 10),
     "strided": zoo.strided,
     "pooled": zoo.pooled,
+    "residual": zoo.residual,
 }
 
 
 def trials(args, model, training, eps):
     """Each trained model with its method's name and its time."""
-    augment = AUGMENTATIONS[args.augment]
+
+    def augment(images):
+        return AUGMENTATIONS[args.augment](images, torch.rand(len(images), DRAWS))
+
     model_copy = copy.deepcopy(model)
     baseline, whole = timed(
         peers.plain_loop, model_copy, *training, eps, args.epochs, augment=augment

@@ -7,6 +7,7 @@ from common import load
 from torch import nn
 
 import unshaken
+from unshaken.models.residual import Block
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ def pooled(shape, classes=10, activation=nn.ReLU):
     body = [nn.Conv2d(16, 16, 3, 1, 1), nn.BatchNorm2d(16), activation(), nn.MaxPool2d(2)]
     head = nn.Linear(16 * (shape[1] // 4) * (shape[2] // 4), classes)
     return nn.Sequential(*stem, *body, nn.Flatten(), head)
+
+
+def residual(shape, classes=10):
+    stem = [nn.Conv2d(shape[0], 32, 4, 4), nn.BatchNorm2d(32), nn.ReLU()]
+    head = [nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(32 * 9, classes)]
+    return nn.Sequential(*stem, Block(32, 32, stride=1), *head)
 
 
 def as_they_are(images, labels):

@@ -15,7 +15,7 @@ EPS = 0.3
 @pytest.fixture(scope="module")
 def mnist(real_data):
     source = open_data(real_data / "mnist.npz")
-    splits = source.training().first(12_000), source.testing().first(200)
+    splits = source.training().limited(12_000), source.testing().limited(200)
     return [(images.tensor(), images.labels) for images in splits]
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from toys import patterns
 
 from unshaken import InputError
-from unshaken.data import Images, as_floats, images, open_data, sources, spool
+from unshaken.data import Images, as_floats, images, named, open_data, spool
 from unshaken.data.augment import crop, flip
 from unshaken.data.holdout import hold_out, usual_validation_size
 
@@ -61,7 +61,7 @@ def test_every_form_gives_the_same_images(form, on_disk, monkeypatch):
     data = open_data(FORMS[form]()).testing()
     assert torch.equal(as_floats(data.tensor()), X) and torch.equal(data.labels, Y)
     assert data.digest() == Images(X, Y).digest()
-    assert data.first(5).digest() == Images(X[:5], Y[:5]).digest()
+    assert data.limited(5).digest() == Images(X[:5], Y[:5]).digest()
 
 
 def test_grey_images_and_a_single_image_need_no_extra_axis():
@@ -75,7 +75,7 @@ def test_floats_become_bytes_only_when_nothing_is_lost():
 
 
 def test_a_rounding_error_outside_the_range_is_accepted():
-    assert as_floats(open_data((X - 3e-8, Y)).testing().pixels).min() == 0
+    assert as_floats(open_data((X - 3e-8, Y)).testing().tensor()).min() == 0
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_rounding_error_outside_the_range_is_accepted():
         (lambda: (X, Y[:5]), "70 images but 5 labels"),
         (lambda: (X, Y - 1), "Label -1"),
         (lambda: (X, Y + 0.5), "not a class number"),
-        (lambda: (X, ["cat"] * 70), "labels must be .* numbers"),
+        (lambda: (X, ["cat"] * 69 + [None]), r"Label None \(image 69\)"),
         (lambda: (Y, X), "Pass \\(images, labels\\)"),
         (lambda: X, "data must be"),
         (lambda: "sampel", "Did you mean 'sample'"),
@@ -118,7 +118,7 @@ def test_the_sample_is_the_start_of_fashion_mnist():
     sample = open_data("sample")
     assert sample.training().labels[:8].tolist() == [9, 0, 0, 3, 0, 2, 7, 2]
     assert sample.testing().labels[:8].tolist() == [9, 2, 1, 1, 6, 1, 4, 6]
-    assert sum(file.stat().st_size for file in sources.SAMPLE.parent.iterdir()) <= 5_000_000
+    assert sum(file.stat().st_size for file in named.SAMPLE.parent.iterdir()) <= 5_000_000
 
 
 def test_cifars_validation_images_are_the_first_hundred_of_each_class():
@@ -126,7 +126,7 @@ def test_cifars_validation_images_are_the_first_hundred_of_each_class():
     numbered = Images(torch.arange(50_000).view(-1, 1, 1, 1), labels)
     _, held = hold_out(numbered, usual_validation_size(50_000))
     expected = torch.cat([(labels == label).nonzero()[:100] for label in range(10)])
-    assert held.pixels.flatten().tolist() == sorted(expected.flatten().tolist())
+    assert held.tensor().flatten().tolist() == sorted(expected.flatten().tolist())
 
 
 @given(st.lists(st.integers(0, 6), min_size=20, max_size=80), st.integers(1, 12))
@@ -134,17 +134,19 @@ def test_holding_out_splits_the_images_and_leaves_every_class(labels, count):
     numbered = Images(torch.arange(len(labels)).view(-1, 1, 1, 1), torch.tensor(labels))
     rest, held = hold_out(numbered, count)
     assert len(held) == count and set(rest.labels.tolist()) == set(labels)
-    assert sorted(torch.cat([rest.pixels, held.pixels]).flatten()) == [*range(len(labels))]
+    assert sorted(torch.cat([rest.tensor(), held.tensor()]).flatten()) == [*range(len(labels))]
 
 
 def test_a_crop_is_a_window_of_the_zero_padded_image():
     image = torch.randint(1, 256, (3, 32, 32), dtype=torch.uint8)
     padded = F.pad(image, (4, 4, 4, 4))
     windows = {padded[:, y : y + 32, x : x + 32].numpy().tobytes() for y, x in np.ndindex(9, 9)}
-    assert {each.numpy().tobytes() for each in crop(image.expand(1500, -1, -1, -1))} == windows
+    assert {
+        each.numpy().tobytes() for each in crop(image.expand(1500, -1, -1, -1), torch.rand(1500, 3))
+    } == windows
 
 
 def test_a_flip_mirrors_about_half():
-    flipped = flip(X)
+    flipped = flip(X, torch.rand(70, 3))
     same, mirrored = ((flipped == each).flatten(1).all(1) for each in (X, X.flip(3)))
     assert (same ^ mirrored).all() and 20 < mirrored.sum() < 50

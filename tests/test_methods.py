@@ -90,7 +90,7 @@ def test_a_step_reads_nothing_back_from_the_device(name):
 
 @pytest.fixture(scope="module")
 def fashion():
-    images = open_data("sample").training().first(1500)
+    images = open_data("sample").training().limited(1500)
     return F.avg_pool2d(images.tensor() / 255, 2), images.labels
 
 

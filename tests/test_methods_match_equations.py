@@ -35,11 +35,11 @@ def test_attack_loss_weights_and_statistics_match(name, norm, eps, monkeypatch):
         seen.update(step.images)
         return torch.zeros(())
 
-    def both_steps(trainer, images, labels, index):
+    def both_steps(trainer, images, labels, index, share):
         noise = torch.get_rng_state()
         expected_loss = naive.step(images, labels, index)
         torch.set_rng_state(noise)
-        close(real_step(trainer, images, labels, index).item(), expected_loss)
+        close(real_step(trainer, images, labels, index, share).item(), expected_loss)
         close(seen.get("adversarial"), naive.adversarial)
         close(seen.get("boundary"), naive.boundary)
         close(trainer.network.module.state_dict(), naive.model.state_dict())

@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from unshaken.errors import InputError, TrainingError
+from unshaken.errors import InputError, Interrupted, TrainingError
 
 if TYPE_CHECKING:
+    from unshaken.delivery import attack_pictures, export, predict
     from unshaken.evaluation.api import attack, evaluate
     from unshaken.evaluation.masking import masking_curves
     from unshaken.evaluation.result import Evaluation
@@ -18,12 +19,15 @@ if TYPE_CHECKING:
     from unshaken.training.method import Method
     from unshaken.training.presets import method
     from unshaken.training.trainer import Trainer
+    from unshaken.training.watching import Epoch
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Epoch",
     "Evaluation",
     "InputError",
+    "Interrupted",
     "Method",
     "Run",
     "Standardise",
@@ -31,11 +35,14 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "attack",
+    "attack_pictures",
     "evaluate",
+    "export",
     "load",
     "masking_curves",
     "method",
     "parts",
+    "predict",
     "report",
     "resume",
     "train",
@@ -43,6 +50,7 @@ __all__ = [
 
 # Imported on first use, so that `unshaken --help` need not wait for PyTorch.
 _HOMES = {
+    "Epoch": "training.watching",
     "Evaluation": "evaluation.result",
     "Method": "training.method",
     "Run": "training.loop",
@@ -50,11 +58,14 @@ _HOMES = {
     "Threat": "threat",
     "Trainer": "training.trainer",
     "attack": "evaluation.api",
+    "attack_pictures": "delivery",
     "evaluate": "evaluation.api",
+    "export": "delivery",
     "load": "runs",
     "masking_curves": "evaluation.masking",
     "method": "training.presets",
     "parts": "training",
+    "predict": "delivery",
     "report": "reports",
     "resume": "training.api",
     "train": "training.api",

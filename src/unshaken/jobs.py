@@ -1,6 +1,7 @@
 """What the commands do: the library's calls, strung together."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,69 +10,77 @@ import yaml
 from torch import nn
 
 from unshaken import attacks, models
-from unshaken.data import NAMED_DATA, open_data
-from unshaken.errors import InputError, choose
+from unshaken.data import NAMED_DATA
+from unshaken.errors import InputError, Interrupted, choose
 from unshaken.evaluation import suites
 from unshaken.evaluation.api import evaluate
-from unshaken.evaluation.request import Candidate
+from unshaken.evaluation.candidate import Candidate
 from unshaken.evaluation.result import Evaluation
 from unshaken.evaluation.store import VERDICT, save_verdict
 from unshaken.progress import Display
-from unshaken.reports import report
+from unshaken.reports import REPORT, report
 from unshaken.runs import Config, RunFolder, files, read_config
-from unshaken.runs.config import FROM_PYTHON
+from unshaken.runs.config import read_yaml
+from unshaken.runtime import join_team
 from unshaken.runtime.hardware import on_this_machine
+from unshaken.runtime.signals import stopping_at_signals
 from unshaken.training import presets
 from unshaken.training.api import resume, train_from
-from unshaken.training.plan import FLAT
-
-TEST_SHARE = 0.1  # held out for the verdict when the data has no test split
+from unshaken.training.checkpoints import how_to_continue
+from unshaken.training.claiming import Claim
+from unshaken.training.defaults import FLAT
+from unshaken.training.plan import Objects
 
 
 def train_and_judge(
     config_file: Path | None, flags: Mapping[str, Any], display: Display
 ) -> Evaluation:
     """Train, evaluate on test images, and write the report. Flags override the file."""
-    values = _merge(read_config(config_file) if config_file else {}, flags)
+    given = {key: value for key, value in flags.items() if key != "trust"}  # no file may grant it
+    values = _merge(read_config(config_file) if config_file else {}, given)
     out = values.pop("out", None)
     config = Config(**values)
     suites.entries(config.suite)
-    if config.test is None and config.data != FROM_PYTHON:
-        config = config if open_data(config.data).has_test_split else config.but(test=TEST_SHARE)
-    folder = Path(str(out)).expanduser() if out else _free_folder(config)
-    run = train_from(config, folder, display)
-    return _judge_run(folder, run.model, config.device, display)
+    folder = Path(str(out)).expanduser() if out else _usual_folder(config)
+    claim = Claim(folder, numbered=not out, last_file=REPORT)
+    objects = Objects(trust=flags.get("trust", False), verdict_follows=True)
+    run = train_from(config, claim, objects, join_team(), display.shown)
+    assert run.folder is not None
+    return _judge_run(run.folder, run.model, config.device, display)
 
 
 def resume_and_judge(folder: Path, flags: Mapping[str, Any], display: Display) -> Evaluation:
     run = resume(folder, **flags, progress=display.shown)
-    return _judge_run(folder, run.model, flags.get("device", "auto"), display)
+    return _judge_run(folder, run.model, flags.get("device", "auto"), display, flags.get("data"))
 
 
 def judge(candidate: Candidate, display: Display, **options: Any) -> Evaluation:
     """Evaluate any model. A finished run that has no verdict yet keeps its standard one."""
     result = evaluate(candidate, **options, progress=display.shown)
-    as_it_stands = candidate == Candidate(candidate.model, network=candidate.network)
+    plain = Candidate(candidate.model, network=candidate.network, trust=candidate.trust)
     if "out" in options:
-        display.say(f"Report: {report(options['out'])}")
-    elif (run := candidate.run) and as_it_stands and options.keys() <= {"device"}:
+        display.say(f"Report: {join_team().led(lambda: report(options['out']))}")
+    elif (run := candidate.run) and candidate == plain and options.keys() <= {"device"}:
         _keep_first_verdict(result, run, display)
     return result
 
 
-def suite_from_flags(suite: list[str], attack: list[str]) -> list[suites.SuiteEntry]:
-    """Each of `attack` is NAME, or NAME:KEY=VALUE,KEY=VALUE with the attack's own options."""
-    entries: list[suites.SuiteEntry] = [*suite]
-    for text in attack:
-        name, _, options = text.partition(":")
-        try:
-            values = yaml.safe_load("{" + options.replace("=", ": ") + "}")
-        except yaml.YAMLError:
-            raise InputError(
-                f"Cannot read {text!r}. Write it as pgd:steps=50,restarts=2."
-            ) from None
-        entries.append(attacks.named(name, **{str(key): value for key, value in values.items()}))
-    return entries
+def labels_from_flag(text: str) -> dict[str, Any]:
+    """A YAML or JSON file, or NAME=CLASS,NAME=CLASS."""
+    if "=" not in text or os.path.isfile(text):  # noqa: PTH113 (Path raises on a long text)
+        return read_yaml(text)
+    pairs = (pair.partition("=") for pair in re.split(r",(?=[^,=]*=)", text))
+    return {name.strip(): target.strip() for name, _, target in pairs}
+
+
+def attack_from_flag(text: str) -> attacks.Attack:
+    """NAME, or NAME:KEY=VALUE,KEY=VALUE with the attack's own options."""
+    name, _, options = text.partition(":")
+    try:
+        values = yaml.safe_load("{" + options.replace("=", ": ") + "}")
+    except yaml.YAMLError:
+        raise InputError(f"Cannot read {text!r}. Write it as pgd:steps=50,restarts=2.") from None
+    return attacks.named(name, **{str(key): value for key, value in values.items()})
 
 
 def catalogue(kind: str) -> dict[str, str]:
@@ -82,53 +91,65 @@ def catalogue(kind: str) -> dict[str, str]:
             name: (attack.__doc__ or "").strip() for name, attack in attacks.ATTACKS.items()
         },
         "suites": suites.SUITES,
-        "models": {name: summary for name, (_, summary) in models.ARCHITECTURES.items()},
-        "data": NAMED_DATA,
+        "models": {name: summary for name, (_, summary) in models.ARCHITECTURES.items()}
+        | models.OTHER_FORMS,
+        "data": {name: named.summary for name, named in NAMED_DATA.items()},
     }
     return choose("list", kind, kinds)
 
 
 def _merge(file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """A flag also displaces what the file says only about the thing that the flag replaces."""
-    belongs_to, rivals = {"parts": "method", "activation": "model"}, ("epochs", "minutes")
+    belongs_to = {"parts": "method", **dict.fromkeys(("activation", "mean", "std"), "model")}
+    rivals = ("epochs", "minutes")
     replaced = {key for key in flags if file.get(key) not in (None, flags[key])}
     stale = {key for key, owner in belongs_to.items() if owner in replaced}
     stale |= set(rivals) if flags.keys() & rivals else set()
     if "format" in file:  # a saved config also holds what was chosen for that method and machine
         file |= on_this_machine(str(file.get("device", "auto")), str(file.get("precision", "auto")))
         if "parts" in stale and (old := presets.PRESETS.get(str(file.get("method")))):
-            stale |= {key for key in FLAT if file.get(key) == getattr(old, key)}
+            usual = old, presets.for_fine_tuning(old, 1)
+            stale |= {key for key in FLAT if file.get(key) in [getattr(m, key) for m in usual]}
     return {key: value for key, value in file.items() if key not in stale} | dict(flags)
 
 
-def _free_folder(config: Config) -> Path:
-    stem = f"{Path(config.data).stem}-{Path(config.method).name}"
-    folder, number = Path("runs", stem), 1
-    while folder.exists():
-        number += 1
-        folder = Path("runs", f"{stem}-{number}")
-    return folder
+def _usual_folder(config: Config) -> Path:
+    name, _, _ = config.data.partition(":")
+    stem = name if name in NAMED_DATA else Path(config.data).resolve().stem
+    return Path("runs", f"{stem}-{Path(config.method).name}")
 
 
 def _judge_run(
-    folder: Path, network: nn.Module | str | None, device: str, display: Display
+    folder: Path, network: nn.Module, device: str, display: Display, moved: str | None = None
 ) -> Evaluation:
-    config = RunFolder(folder).config()
-    result = evaluate(
-        Candidate(folder, network=network),
-        suite=config.suite,
-        seed=config.seed,
-        device=device,
-        progress=display.shown,
-    )
-    _keep_first_verdict(result, RunFolder(folder), display)
+    run, team = RunFolder(folder), join_team()
+    config = run.config()
+    try:
+        with stopping_at_signals():
+            result = evaluate(
+                Candidate(folder, network=network, moved_data=moved),
+                suite=config.suite,
+                seed=config.seed,
+                batch_size=config.micro_batch_size,
+                device=device,
+                progress=display.shown,
+            )
+    except Interrupted as stop:
+        way_on = how_to_continue(run.path, config, team)
+        raise Interrupted(
+            f"Stopped after training, which is saved. {way_on}", stop.signal
+        ) from None
+    _keep_first_verdict(result, run, display)
     return result
 
 
 def _keep_first_verdict(result: Evaluation, run: RunFolder, display: Display) -> None:
-    kept = (run.path / VERDICT).exists() and (run.path / "report.html").exists()
-    if not kept and run.facts().finished and os.access(run.path, os.W_OK):
-        with files.claimed(run.path):
-            if not (run.path / VERDICT).exists():
-                save_verdict(result, run.path)
-            display.say(f"Report: {report(run.path)}")
+    def keep() -> None:
+        kept = (run.path / VERDICT).exists() and (run.path / REPORT).exists()
+        if not kept and run.facts().finished and os.access(run.path, os.W_OK):
+            with files.claimed(run.path):
+                if not (run.path / VERDICT).exists():
+                    save_verdict(result, run.path)
+                display.say(f"Report: {report(run.path)}")
+
+    join_team().led(keep)

@@ -1,6 +1,5 @@
 """Check tensors and arrays, and bring them to one layout."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unshaken.data.images import Images, block_size
+from unshaken.data.images import MAX_SIDE, Images, block_size
+from unshaken.data.labels import read_labels
 from unshaken.data.spool import Spool
+from unshaken.data.tensors import as_tensor
 from unshaken.errors import InputError
 
 ROUNDING = 1e-5  # how far outside [0, 1] arithmetic may leave a pixel
-MAX_SIDE = 4096
-MAX_CLASSES = 100_000
 
 
 def from_arrays(pixels: Any, labels: Any) -> Images:
     """Shares memory with `pixels` where it can, and never writes to it."""
-    labels = read_labels(labels)
-    return _paired(read_pixels(pixels, single=len(labels) == 1), labels)
+    numbers, names = read_labels(labels)
+    return _paired(read_pixels(pixels, single=len(numbers) == 1), numbers, names)
 
 
 def from_blocks(blocks: Iterable[Any], labels: Iterable[Any]) -> Images:
@@ -36,17 +35,18 @@ def from_blocks(blocks: Iterable[Any], labels: Iterable[Any]) -> Images:
         spool.append(pixels)
     if spool is None:
         raise InputError("The data holds no images.")
-    return _paired(spool, read_labels(np.concatenate(list(labels))))
+    return _paired(spool, *read_labels(np.concatenate(list(labels))))
 
 
 def mixed_images(near: int) -> InputError:
     return InputError(
-        f"The images differ in size or type, from about number {near} on. Resize them to one size."
+        f"The images differ in size or type, from about number {near} on. "
+        "Give image_size, or resize them to one size."
     )
 
 
 def read_pixels(array: Any, single: bool = False, offset: int = 0) -> Tensor:
-    pixels = _as_tensor(array, "images")
+    pixels = as_tensor(array, "images")
     if single and pixels.ndim in (2, 3) and len(pixels) != 1:
         pixels = pixels[None]
     if pixels.ndim not in (3, 4) or not pixels.numel():
@@ -66,51 +66,10 @@ def read_pixels(array: Any, single: bool = False, offset: int = 0) -> Tensor:
     return pixels
 
 
-def read_labels(array: Any) -> Tensor:
-    labels = _as_tensor(array, "labels").cpu()
-    if labels.ndim == 2 and labels.shape[1] > 1 and _is_one_hot(labels):
-        labels = labels.byte().argmax(1)
-    elif labels.ndim == 0 or labels.shape[1:] == (1,):
-        labels = labels.reshape(-1)
-    if labels.ndim != 1:
-        raise InputError(
-            f"The labels have shape {tuple(labels.shape)}. Pass (images, labels), with one class "
-            "number or one one-hot row per image."
-        )
-    values = labels.double()
-    bad = ~((values >= 0) & (values < MAX_CLASSES) & (values == values.round()))
-    if bad.any():
-        row = int(bad.nonzero()[0])
-        raise InputError(
-            f"Label {values[row]:g} (image {row}) is not a class number. "
-            f"Use whole numbers from 0, below {MAX_CLASSES:,}."
-        )
-    return values.long()
-
-
-def _paired(pixels: Tensor | Spool, labels: Tensor) -> Images:
+def _paired(pixels: Tensor | Spool, labels: Tensor, names: tuple[str, ...] | None) -> Images:
     if len(pixels) != len(labels):
         raise InputError(f"There are {len(pixels)} images but {len(labels)} labels. Pass one each.")
-    return Images(pixels, labels)
-
-
-def _as_tensor(array: Any, what: str) -> Tensor:
-    if isinstance(array, Tensor):
-        return array.detach()
-    try:
-        values = np.asarray(array)
-        if not values.dtype.isnative or min(values.strides, default=0) < 0:
-            values = values.astype(values.dtype.newbyteorder("="), order="C")
-        with warnings.catch_warnings(action="ignore"):  # about read-only arrays, which stay so
-            return torch.from_numpy(values)
-    except (TypeError, ValueError):
-        raise InputError(
-            f"The {what} must be a tensor or an array of numbers, all of one shape."
-        ) from None
-
-
-def _is_one_hot(labels: Tensor) -> bool:
-    return bool(((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all())
+    return Images(pixels, labels, names)
 
 
 def _channels_come_last(shape: torch.Size, from_torch: bool) -> bool:

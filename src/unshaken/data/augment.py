@@ -1,4 +1,8 @@
-"""Augmentation of a whole batch at once, on its device and in its own type."""
+"""Augmentation of a whole batch at once, on its device and in its own type.
+
+Each image comes with its own row of uniform draws, so the result is the same however a batch is
+shared out between processes.
+"""
 
 from collections.abc import Callable
 
@@ -8,29 +12,34 @@ from torch import Tensor
 
 from unshaken.threat import per_image
 
+DRAWS = 3  # per image
+FROM_FILES = "resized-crop"  # cut from each whole picture by the workers, and then mirrored here
 
-def flip(images: Tensor) -> Tensor:
+Augmentation = Callable[[Tensor, Tensor], Tensor]
+
+
+def flip(images: Tensor, draws: Tensor) -> Tensor:
     """Mirror half of the images."""
-    mirrored = torch.rand(len(images), device=images.device) < 0.5
-    return images.flip(3).where(per_image(mirrored), images)
+    return images.flip(3).where(per_image(draws[:, 0] < 0.5), images)
 
 
-def crop(images: Tensor, part: int = 8) -> Tensor:
+def crop(images: Tensor, draws: Tensor, part: int = 8) -> Tensor:
     """Pad with zeros by this part of the side (4 pixels of 32), and cut a random window."""
     count, _, height, width = images.shape
     pad = max(1, min(height, width) // part)
     windows = F.pad(images, (pad,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-    top, left = torch.randint(2 * pad + 1, (2, count), device=images.device)
+    top, left = (draws[:, 1:] * (2 * pad + 1)).long().T
     return windows[torch.arange(count, device=images.device), :, top, left]
 
 
-AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "none": lambda images: images,
+AUGMENTATIONS: dict[str, Augmentation] = {
+    "none": lambda images, _: images,
     "flip": flip,
     "crop": crop,
-    "crop-flip": lambda images: flip(crop(images)),
-    "shift": lambda images: crop(images, 16),
-    "shift-flip": lambda images: flip(crop(images, 16)),
+    "crop-flip": lambda images, draws: flip(crop(images, draws), draws),
+    "shift": lambda images, draws: crop(images, draws, 16),
+    "shift-flip": lambda images, draws: flip(crop(images, draws, 16), draws),
+    FROM_FILES: flip,
 }
 
 

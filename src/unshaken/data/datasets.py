@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -14,20 +15,22 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from unshaken.data.arrays import from_blocks, mixed_images
+from unshaken.data.arrays import from_blocks, mixed_images, read_pixels
+from unshaken.data.decoding import GREY_MODES, as_shown
+from unshaken.data.framing import Framing
 from unshaken.data.images import Images
 from unshaken.errors import InputError
 
 ITEMS_PER_BLOCK = 64
 
 
-def from_dataset(data: Dataset[Any] | DataLoader[Any]) -> Images:
+def from_dataset(data: Dataset[Any] | DataLoader[Any], framing: Framing | None) -> Images:
     labels = []
 
     def blocks() -> Iterator[Any]:
-        for batch in _in_order(data) if isinstance(data, DataLoader) else _batches(data):
+        for batch in _in_order(data) if isinstance(data, DataLoader) else _batches(data, framing):
             images, classes = _pair(batch)
-            labels.append(np.asarray(torch.as_tensor(classes).cpu()))
+            labels.append(np.asarray(classes.cpu() if torch.is_tensor(classes) else classes))
             yield images
 
     return from_blocks(blocks(), labels)
@@ -65,18 +68,30 @@ def _items(dataset: Any) -> Iterator[Any]:
     return (dataset[position] for position in range(len(dataset)))
 
 
-def _batches(dataset: Dataset[Any]) -> Iterator[tuple[Any, Any]]:
+def _batches(dataset: Dataset[Any], framing: Framing | None) -> Iterator[tuple[Any, Any]]:
     items, read = _items(dataset), 0
     while block := [_pair(item) for item in islice(items, ITEMS_PER_BLOCK)]:
         images, labels = zip(*block, strict=True)
+        if framing:  # one by one, since their sizes may differ
+            images = tuple(_framed(image, framing, read + at) for at, image in enumerate(images))
         if len({np.shape(image) for image in images}) > 1:
             raise mixed_images(read)
         read += len(images)
         stacked = torch.stack(images) if torch.is_tensor(images[0]) else np.stack(images)
-        yield stacked, torch.stack([torch.as_tensor(label) for label in labels])
+        yield stacked, np.stack([y.cpu() if torch.is_tensor(y) else y for y in labels])
+
+
+def _framed(image: Any, framing: Framing, position: int) -> torch.Tensor:
+    if isinstance(image, Image.Image):
+        grey = image.mode in GREY_MODES
+        return framing.but(channels=framing.channels or (1 if grey else 3)).picture(as_shown(image))
+    pixels = read_pixels(
+        (image if torch.is_tensor(image) else np.asarray(image))[None], offset=position
+    )
+    return framing.batch(Images(pixels, torch.zeros(1)).packed().tensor())[0]
 
 
 def _pair(item: Any) -> tuple[Any, Any]:
-    if not isinstance(item, tuple | list) or len(item) < 2 or isinstance(item[1], str | tuple):
-        raise InputError("The dataset must return (image, class number) pairs.")
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise InputError("The dataset must return (image, label) pairs.")
     return item[0], item[1]

@@ -3,7 +3,8 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -12,6 +13,30 @@ from unshaken.data.spool import Spool
 from unshaken.errors import InputError
 
 BLOCK_VALUES = 2**21  # pixels handled at once when going through a whole set
+MAX_SIDE = 4096
+
+Rows = slice | Tensor
+
+
+class Store(Protocol):
+    """Count x channels x height x width: bytes, or floats in [0, 1]. A tensor is one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __getitem__(self, rows: Rows, /) -> Tensor: ...
+
+
+@runtime_checkable
+class Files(Protocol):
+    """A store with a file per image."""
+
+    paths: list[str]
+
+    def hashes(self) -> list[bytes]: ...
 
 
 def block_size(image_shape: tuple[int, ...]) -> int:
@@ -35,9 +60,12 @@ def _as_bytes(pixels: Tensor) -> Tensor | None:
 
 @dataclass(frozen=True)
 class Images:
-    pixels: Tensor | Spool
-    """Count x channels x height x width: bytes, or floats in [0, 1]."""
+    pixels: Store
     labels: Tensor
+    class_names: tuple[str, ...] | None = None
+    """By label."""
+    rows: Tensor | None = None
+    """Where in `pixels` each image is, if these are only some of them."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -47,37 +75,79 @@ class Images:
         """Of one image."""
         return tuple(self.pixels.shape[1:])
 
+    @property
+    def bytes_needed(self) -> int:
+        return len(self) * math.prod(self.shape) * self.pixels.dtype.itemsize
+
+    @property
+    def positions(self) -> Tensor:
+        return torch.arange(len(self)) if self.rows is None else self.rows
+
+    @property
+    def paths(self) -> list[str] | None:
+        if not isinstance(self.pixels, Files):
+            return None
+        return [self.pixels.paths[row] for row in self.positions.tolist()]
+
+    @property
+    def file_hashes(self) -> list[bytes]:
+        if not isinstance(self.pixels, Files):
+            return []
+        hashes = self.pixels.hashes()
+        return [hashes[row] for row in self.positions.tolist()]
+
+    def read(self, rows: Rows) -> Tensor:
+        return self.pixels[rows if self.rows is None else self.rows[rows]]
+
     def blocks(self) -> Iterator[Tensor]:
         size = block_size(self.shape)
-        for start in range(0, len(self), size):
-            yield self.pixels[start : min(start + size, len(self))]
+        return (self.read(slice(start, start + size)) for start in range(0, len(self), size))
 
-    def first(self, count: int) -> "Images":
-        pixels = self.pixels if isinstance(self.pixels, Spool) else self.pixels[:count]
-        return Images(pixels, self.labels[:count])
+    def tensor(self, device: torch.device | None = None) -> Tensor:
+        """All pixels at once."""
+        if isinstance(self.pixels, Tensor):
+            return self.read(slice(None)).to(device)
+        whole = torch.empty(len(self), *self.shape, dtype=self.pixels.dtype, device=device)
+        for part, block in zip(whole.split(block_size(self.shape)), self.blocks(), strict=True):
+            part.copy_(block)
+        return whole
 
-    def tensor(self) -> Tensor:
-        return self.pixels.tensor()[: len(self)] if isinstance(self.pixels, Spool) else self.pixels
+    def select(self, rows: Rows) -> "Images":
+        """Some of the images. No pixel is copied."""
+        return replace(self, labels=self.labels[rows], rows=self.positions[rows])
 
-    def select(self, rows: Tensor) -> "Images":
-        pixels = self.tensor()
-        return Images(pixels[rows.to(pixels.device)], self.labels[rows])
+    def limited(self, count: int | None) -> "Images":
+        """The first `count`. Files tend to be listed class by class, so those are spread evenly."""
+        if count is None or count >= len(self):
+            return self
+        if isinstance(self.pixels, Files):
+            spread = (2 * torch.arange(count) + 1) * len(self) // (2 * count)
+            return self.select(self.labels.argsort(stable=True)[spread].sort().values)
+        return self.select(slice(count))
 
     def packed(self) -> "Images":
         """As bytes, unless that would change a pixel."""
         if self.pixels.dtype == torch.uint8:
             return self
-        blocks = []
+        blocks: list[Tensor] | Spool = []
+        if not isinstance(self.pixels, Tensor):
+            blocks = Spool(self.shape, torch.uint8)
         for block in map(_as_bytes, self.blocks()):
             if block is None:
                 return self
             blocks.append(block)
-        return Images(torch.cat(blocks), self.labels)
+        pixels = torch.cat(blocks) if isinstance(blocks, list) else blocks
+        return replace(self, pixels=pixels, rows=None)
 
     def digest(self) -> str:
-        """SHA-256 of the labels and pixels, whichever way they were stored."""
+        """SHA-256 of the labels and pixels, whichever way they were stored.
+
+        Files count by their bytes, because decoders round differently from release to release.
+        """
         digest = hashlib.sha256(repr(self.shape).encode() + self.labels.numpy().tobytes())
-        for block in self.blocks():
+        if hashes := self.file_hashes:
+            digest.update(b"".join(hashes))
+        for block in () if hashes else self.blocks():
             levels = _as_bytes(block)
             digest.update((as_floats(block) if levels is None else levels).cpu().numpy().tobytes())
         return digest.hexdigest()

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import threading
 import weakref
 
 import numpy as np
@@ -17,21 +18,36 @@ class Spool:
         self.dtype = dtype
         self._image_bytes = math.prod(image_shape) * dtype.itemsize
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+        self._seeking = threading.Lock()  # batches are read ahead by another thread
         weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def append(self, images: Tensor) -> None:
-        self._file.seek(len(self) * self._image_bytes)
-        self._file.write(images.cpu().contiguous().numpy().data)
+        try:
+            self._file.seek(len(self) * self._image_bytes)
+            self._file.write(images.cpu().contiguous().numpy().data)
+        except OSError as error:
+            raise OSError(
+                f"Cannot keep images in {tempfile.gettempdir()} ({error.strerror}). "
+                "Free some space, or set TMPDIR to a larger disk."
+            ) from None
         self.shape = (len(self) + len(images), *self.shape[1:])
 
-    def __getitem__(self, rows: slice) -> Tensor:
-        start, stop, _ = rows.indices(len(self))
-        images = torch.empty(stop - start, *self.shape[1:], dtype=self.dtype)
-        self._file.seek(start * self._image_bytes)
-        self._file.readinto(images.numpy().data)
+    def __getitem__(self, rows: slice | Tensor) -> Tensor:
+        """Read, not mapped, so that the process's memory does not grow with the file."""
+        if isinstance(rows, slice):
+            span = range(len(self))[rows]
+            starts, count = [span.start], len(span)
+        else:
+            starts, count = rows.tolist(), len(rows)
+        images = torch.empty(count, *self.shape[1:], dtype=self.dtype)
+        if count:
+            with self._seeking:
+                for start, run in zip(starts, images.view(len(starts), -1).numpy(), strict=True):
+                    self._file.seek(start * self._image_bytes)
+                    self._file.readinto(run.data)
         return images
 
     def tensor(self) -> Tensor:

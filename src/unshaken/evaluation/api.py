@@ -1,10 +1,9 @@
 """`evaluate` and `attack`."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,24 +16,19 @@ from unshaken.attacks import AttackFunction, Spsa, Square, Transfer
 from unshaken.data.spool import Spool
 from unshaken.errors import InputError
 from unshaken.evaluation import findings, pictures, suites
-from unshaken.evaluation.chunks import Outcome, chunks, settle
-from unshaken.evaluation.request import Candidate, ModelName, Request, open_request
+from unshaken.evaluation.candidate import Candidate, ModelName
+from unshaken.evaluation.request import Options, Request, opened
 from unshaken.evaluation.result import Evaluation, Tally
+from unshaken.evaluation.sharing import outcomes
 from unshaken.evaluation.store import Store, save_verdict
 from unshaken.evaluation.subject import PROBE_IMAGES, Subject, examined
-from unshaken.evaluation.suites import Stage, SuiteEntry
-from unshaken.progress import Display, Tick, portion
-from unshaken.runtime import isolated, pick_device, reusing_memory
-from unshaken.settings import Count, Seed, Settings
+from unshaken.evaluation.suites import SuiteEntry
+from unshaken.models.classes import Labels
+from unshaken.progress import Display
+from unshaken.runtime import join_team
 from unshaken.threat import parse_eps
 
 Budget = float | str
-
-
-class Limits(Settings):
-    seed: Seed
-    limit: Count | None = None
-    batch_size: Count | None = None
 
 
 def evaluate(
@@ -47,7 +41,14 @@ def evaluate(
     seed: int = 0,
     limit: int | None = None,
     batch_size: int | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    labels: Labels | None = None,
+    weights: ModelName | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    trust: bool = False,
     device: str | torch.device = "auto",
+    distributed: bool | None = None,
     out: str | PathLike[str] | None = None,
     png: bool = False,
     progress: bool = True,
@@ -60,20 +61,25 @@ def evaluate(
     verdict and the examples are kept in that folder, and an interrupted call continues there.
     """
     start, gradients_were_off = time.monotonic(), not torch.is_grad_enabled()
-    Limits(seed=seed, limit=limit, batch_size=batch_size)
-    entries = suites.entries(suite)
+    sizes = {"limit": limit, "batch_size": batch_size, "image_size": image_size}
+    options = Options(seed=seed, device=str(device), labels=labels, progress=progress, **sizes)
+    candidate = Candidate.of(model, weights=weights, mean=mean, std=std, trust=trust or None)
+    entries, team = suites.entries(suite), join_team(distributed)
     if png and out is None:
         raise InputError("PNG files need a folder to go to. Give out as well.")
     with ExitStack() as stack:
-        request, subject = stack.enter_context(
-            opened(model, data, eps, norm, seed, device, limit, batch_size)
-        )
+        request, subject = stack.enter_context(opened(candidate, data, eps, norm, options, team))
         if png:
             pictures.check_channels(request.images.shape)
         entries = [_with_source(entry, request, stack) for entry in entries]
         stages = [suites.stage(entry) for entry in entries]
         suite_name = " + ".join(stage.name for stage in stages)
         hashes = {"model": models.digest(request.model), "data": request.images.digest()}
+        if any(theirs != hashes for theirs in team.collect(hashes)):
+            raise InputError(
+                "The processes have different models or data. Give all the same, or pass "
+                "distributed=False to let each evaluate its own."
+            )
         store = None if out is None else Store(Path(out).expanduser())
         if store:
             budgets = [f"{threat.norm} {threat.eps!r}" for threat in request.threats]
@@ -81,28 +87,33 @@ def evaluate(
             sources = (entry.source.model for entry in entries if isinstance(entry, Transfer))
             identity["source model"] = [models.digest(source) for source in sources]
             logits = subject.judge(request.batch(slice(PROBE_IMAGES))[0])[1]
-            stack.enter_context(store.evaluating(identity, logits))
+            team.led(lambda: stack.enter_context(store.evaluating(identity, logits)))
 
         tally, overhead = Tally(request.images, request.threats, request.dtype), subject.passes
-        for outcome, clean in _outcomes(request, subject, stages, seed, store, Display(progress)):
-            tally.add(outcome, clean)
+        display = Display(progress and team.leads)
+        for outcome in outcomes(request, subject, stages, seed, store, team, display):
+            tally.add(outcome)
         tally.findings += [*subject.findings, *request.findings]
         if gradients_were_off:
             tally.findings.append(findings.NO_GRAD)
         if not any(stage.thorough for stage in stages):
             tally.findings.append(findings.weak_suite(suite_name))
-        names = request.source.class_names
-        result = tally.result(
-            names,
-            subject.classes,
-            suite=suite_name,
-            seed=seed,
-            passes=overhead + tally.passes,
-            seconds=time.monotonic() - start,
-            model={"name": _candidate(model).name, "sha256": hashes["model"]},
-            data={"name": request.source.name, "sha256": hashes["data"], "class_names": names},
-        )
-        return _keep(result, store, tally.examples, request, subject, png) if store else result
+
+        def conclude() -> Evaluation:
+            result = tally.result(
+                subject.classes,
+                suite=suite_name,
+                seed=seed,
+                passes=overhead + tally.passes,
+                seconds=time.monotonic() - start,
+                model={"name": candidate.name, "sha256": hashes["model"]},
+                data=_about(request) | {"sha256": hashes["data"]},
+            )
+            return _keep(result, store, tally.examples, request, subject, png) if store else result
+
+        # The examples stay with the leader: they can be far larger than the data.
+        shared = team.led(conclude)
+        return replace(shared, adversarial=tally.examples.tensor()) if team.leads else shared
 
 
 def attack(
@@ -122,53 +133,38 @@ def attack(
 
     `options` are the attack's own, such as `steps` and `restarts`.
     """
-    Limits(seed=seed, batch_size=batch_size)
+    how = Options(seed=seed, device=str(device), batch_size=batch_size, resize=False)
     chosen = attacks.named(name, **options)
-    with ExitStack() as stack:
-        request, subject = stack.enter_context(
-            opened(model, (images, labels), parse_eps(eps), norm, seed, device, None, batch_size)
-        )
-        (threat,), size = request.threats, subject.batch_size
-        run = _with_source(chosen, request, stack)
-        assert callable(run)
-        if subject.blind and not isinstance(run, Square | Spsa | Transfer):
-            raise InputError(
-                f"No gradient reaches the model's input, so {name} would do nothing. "
-                "Use square, spsa or transfer."
-            )
+    with (
+        opened(Candidate.of(model), (images, labels), parse_eps(eps), norm, how) as (
+            request,
+            subject,
+        ),
+        ready_to_run(chosen, request, subject) as run,
+    ):
         home = images.device if isinstance(images, Tensor) else "cpu"
         shape = (len(request.images), *request.images.shape)
         results = torch.empty(shape, dtype=request.dtype, device=home)
-        for first in range(0, len(results), size):
-            rows = slice(first, first + size)
-            clean, classes = request.batch(rows)
-            results[rows] = threat.around(clean).project(run(subject, clean, classes, threat))
+        for first in range(0, len(results), subject.batch_size):
+            rows = slice(first, first + subject.batch_size)
+            results[rows] = run(*request.batch(rows))
         return results
 
 
 @contextmanager
-def opened(
-    model: nn.Module | ModelName | Candidate,
-    data: Any,
-    eps: Any,
-    norm: str | None,
-    seed: int,
-    device: str | torch.device,
-    limit: int | None,
-    batch_size: int | None,
-) -> Iterator[tuple[Request, Subject]]:
-    """Everything checked and examined, and the caller shielded from what follows."""
-    place = pick_device(device)
-    with isolated(seed, place), reusing_memory():
-        request = open_request(_candidate(model), data, eps, norm, limit, place)
-        probe, _ = request.batch(slice(PROBE_IMAGES))
-        with examined(request.model, probe, request.threats[0], batch_size) as subject:
-            request.images.check_labels(subject.classes)
-            yield request, subject
-
-
-def _candidate(model: nn.Module | ModelName | Candidate) -> Candidate:
-    return model if isinstance(model, Candidate) else Candidate(model)
+def ready_to_run(
+    entry: SuiteEntry, request: Request, subject: Subject
+) -> Iterator[Callable[[Tensor, Tensor], Tensor]]:
+    """A single attack as a function of a batch, whose results are within the budget."""
+    with ExitStack() as stack:
+        run, threat = _with_source(entry, request, stack), request.threats[0]
+        assert callable(run)
+        if subject.blind and not isinstance(run, Square | Spsa | Transfer):
+            raise InputError(
+                "No gradient reaches the model's input, so this attack would do nothing. "
+                "Use square, spsa or transfer."
+            )
+        yield lambda x, labels: threat.around(x).project(run(subject, x, labels, threat))
 
 
 def _with_source(entry: SuiteEntry, request: Request, stack: ExitStack) -> str | AttackFunction:
@@ -176,31 +172,21 @@ def _with_source(entry: SuiteEntry, request: Request, stack: ExitStack) -> str |
     if not isinstance(entry, Transfer):
         return entry
     probe, _ = request.batch(slice(PROBE_IMAGES))
-    model = Candidate(entry.source).open(request.images)
+    model = Candidate(entry.source).design.as_saved(request.images.shape)
     source = stack.enter_context(examined(model, probe, request.threats[0]))
     request.images.check_labels(source.classes, "the source model")
     return entry.but(source=source)
 
 
-def _outcomes(
-    request: Request,
-    subject: Subject,
-    stages: Sequence[Stage],
-    seed: int,
-    store: Store | None,
-    display: Display,
-) -> Iterator[tuple[Outcome, Tensor]]:
-    def compute(number: int, images: Tensor, labels: Tensor, tick: Tick) -> Outcome:
-        # Each chunk has its own seed, so resuming does not change the result.
-        with isolated((seed * 1_000_003 + number + 1) % 2**63, request.device):
-            return settle(subject, request.threats, stages, images, labels, tick)
-
-    pieces = chunks(request.images)
-    with display.task("Attacking") as advance:
-        for number, rows in enumerate(pieces):
-            images, labels = request.batch(rows)
-            work = partial(compute, number, images, labels, portion(advance, number, len(pieces)))
-            yield store.remembered(number, work) if store else work(), images
+def _about(request: Request) -> dict[str, Any]:
+    images, source = request.images, request.source
+    return {
+        "name": source.name,
+        "class_names": images.class_names,
+        "shape": images.shape,
+        "framing": source.framing and str(source.framing),
+        "files": images.paths,
+    }
 
 
 def _keep(
@@ -209,7 +195,7 @@ def _keep(
     store.save_examples(examples)
     if png and (
         spoilt := pictures.save_pictures(
-            store.folder, result, request.images, subject, request.threats[0]
+            store.folder, result, examples, request.images, subject, request.threats[0]
         )
     ):
         result = replace(result, findings=[*result.findings, findings.spoilt_pictures(spoilt)])

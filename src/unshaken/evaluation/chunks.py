@@ -23,10 +23,10 @@ Outcome = dict[str, Any]
 """What one chunk yields: tensors and plain values only, so that it can be stored."""
 
 
-def chunks(images: Images) -> list[slice]:
-    """Of nearly equal size, so that none is too small to judge the model by."""
+def chunks(images: Images, processes: int = 1) -> list[slice]:
+    """Of nearly equal size, so that none is too small to judge the model by or to keep one busy."""
     limit = max(1, min(MAX_IMAGES, MAX_VALUES // math.prod(images.shape)))
-    count = math.ceil(len(images) / limit)
+    count = min(len(images), processes * math.ceil(len(images) / limit / processes))
     return [slice(*ends) for ends in pairwise(len(images) * i // count for i in range(count + 1))]
 
 

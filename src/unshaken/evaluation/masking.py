@@ -1,5 +1,6 @@
 """Curves against the budget that show whether a model's gradients mislead."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,9 +10,11 @@ from torch import nn
 
 from unshaken import losses
 from unshaken.attacks import Fgsm, Pgd
-from unshaken.evaluation.api import Budget, Limits, opened
+from unshaken.evaluation.api import Budget
+from unshaken.evaluation.candidate import Candidate, ModelName
 from unshaken.evaluation.contest import Contest
-from unshaken.evaluation.request import Candidate, ModelName
+from unshaken.evaluation.request import Options, opened
+from unshaken.models.classes import Labels
 from unshaken.threat import Threat
 
 POINTS = 9
@@ -42,23 +45,27 @@ def masking_curves(
     steps: int = 7,
     limit: int | None = 1000,
     seed: int = 0,
+    image_size: int | tuple[int, int] | None = None,
+    labels: Labels | None = None,
     device: str | torch.device = "auto",
 ) -> MaskingCurves:
-    Limits(seed=seed, limit=limit)
+    options = Options(
+        seed=seed, limit=limit, image_size=image_size, labels=labels, device=str(device)
+    )
     Pgd(steps=steps)
-    with opened(model, data, eps, norm, seed, device, limit, None) as (request, subject):
+    with opened(Candidate.of(model), data, eps, norm, options) as (request, subject):
         nominal, count = request.threats[0], len(request.images)
-        pixels = 1 if nominal.norm == "linf" else request.images.pixels[:1].numel()
+        pixels = 1 if nominal.norm == "linf" else math.prod(request.images.shape)
         shares = [point / (POINTS - 1) for point in range(POINTS)]
         loss = dict.fromkeys((2 * nominal.eps * share for share in shares), 0.0)
         accuracy = dict.fromkeys((LARGE_BUDGET * pixels**0.5 * share for share in shares), 0)
         for first in range(0, count, subject.batch_size):
-            images, labels = request.batch(slice(first, first + subject.batch_size))
+            images, classes = request.batch(slice(first, first + subject.batch_size))
             for size in loss:
-                points = Fgsm()(subject, images, labels, Threat(size, nominal.norm))
-                loss[size] += float(losses.cross_entropy(subject.judge(points)[1], labels).sum())
+                points = Fgsm()(subject, images, classes, Threat(size, nominal.norm))
+                loss[size] += float(losses.cross_entropy(subject.judge(points)[1], classes).sum())
             for size in accuracy:
-                contest = Contest(subject, Threat(size, nominal.norm), images, labels)
+                contest = Contest(subject, Threat(size, nominal.norm), images, classes)
                 with contest.stage("pgd"):
                     contest.attack(Pgd(steps=steps, step_size=2.5 * size / steps))
                 accuracy[size] += int(contest.standing.sum())

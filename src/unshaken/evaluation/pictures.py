@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from unshaken.data import Images, as_floats
+from unshaken.data.spool import Spool
 from unshaken.errors import InputError
 from unshaken.evaluation.chunks import chunks
 from unshaken.evaluation.result import Evaluation
@@ -44,16 +45,21 @@ def encode_png(pixels: Tensor) -> bytes:
 
 
 def save_pictures(
-    folder: Path, result: Evaluation, images: Images, subject: Subject, threat: Threat
+    folder: Path,
+    result: Evaluation,
+    examples: Spool,
+    images: Images,
+    subject: Subject,
+    threat: Threat,
 ) -> int:
     """Writes each broken image's example and a table. Returns how many rounding has spoilt."""
     (folder / "examples").mkdir(exist_ok=True)
-    rows, examples = [], result.adversarial
+    rows = []
     broken = (result.predictions == result.labels) & ~result.robust
     for chunk in chunks(images):
         if not len(index := broken[chunk].nonzero().squeeze(1)):
             continue
-        clean = as_floats(images.pixels[chunk][index], examples.dtype).cpu()
+        clean = as_floats(images.read(index + chunk.start), examples.dtype).cpu()
         pictures = to_bytes(examples[chunk][index], clean, threat)
         rounded = as_floats(pictures, examples.dtype)
         inside = (threat.length(rounded - clean) <= threat.eps + ROUNDING).tolist()

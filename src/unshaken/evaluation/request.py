@@ -1,83 +1,40 @@
-"""From the ways of naming a model, data and budgets to the things themselves."""
+"""From the ways of naming a model, data and budgets to the things themselves, checked."""
 
-from dataclasses import dataclass, field
-from os import PathLike, fspath
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from unshaken import models
-from unshaken.data import Images, Source, as_floats, open_data
+from unshaken.data import Images, ImageSize, Source, as_floats, loaded, open_data
 from unshaken.data.holdout import hold_out
-from unshaken.errors import InputError
+from unshaken.errors import InputError, listing
 from unshaken.evaluation import findings
-from unshaken.runs import RunFolder, is_run, load
+from unshaken.evaluation.candidate import Candidate
+from unshaken.evaluation.subject import PROBE_IMAGES, Subject, examined
+from unshaken.models.classes import matched
+from unshaken.progress import Display
+from unshaken.runs import RunFolder
 from unshaken.runs.config import FROM_PYTHON
-from unshaken.runs.loading import open_model
+from unshaken.runtime import ALONE, Team, isolated, reusing_memory
+from unshaken.runtime.memory import advising_on_memory
+from unshaken.settings import Count, Seed, Settings
 from unshaken.threat import Threat
 
-ModelName = str | PathLike[str]
 
-
-@dataclass(frozen=True)
-class Candidate:
-    """A model to evaluate. A run folder also supplies data and a budget."""
-
-    model: nn.Module | ModelName
-    weights: ModelName | None = None
-    network: nn.Module | str | None = None
-    """For a run of the user's own network: that network."""
-    which: str = "best"
-    live: bool = False
-    activation: str | None = None
-
-    @property
-    def run(self) -> RunFolder | None:
-        if not isinstance(self.model, str | PathLike) or self.model in models.ARCHITECTURES:
-            return None
-        return RunFolder(self.model) if is_run(self.model) else None
-
-    @property
-    def name(self) -> str:
-        if isinstance(self.model, str | PathLike):
-            return fspath(self.model)
-        return type(self.model).__name__
-
-    def open(self, images: Images) -> nn.Module:
-        run = self.run
-        if not run and (self.network is not None or self.live or self.which != "best"):
-            raise InputError(
-                f"{self.name} is not a run folder, so it has no checkpoints to choose."
-            )
-        if isinstance(self.model, nn.Module):
-            return self.model
-        if run or models.names_code(self.name):
-            if self.activation:
-                raise InputError("activation applies only to the named networks. Leave it out.")
-            model = models.import_model(self.name) if not run else self._from_run(run)
-        else:
-            model = self._named_network(images.shape)
-        return (model if self.weights is None else models.load_weights(model, self.weights)).eval()
-
-    def _from_run(self, run: RunFolder) -> nn.Module:
-        return load(run.path, self.which, live=self.live, model=self.network)
-
-    def _named_network(self, shape: tuple[int, ...]) -> nn.Module:
-        """With the class count of its weights, which the test labels need not reach."""
-        with torch.device("meta"):
-            *_, last = open_model(self.model, shape, 2).state_dict()
-        if self.weights is None:
-            raise InputError(
-                f"{self.name} is an untrained network. Add weights, or pass a run folder."
-            )
-        weights, folder = models.read_weights(self.weights), Path(self.weights).parent
-        classes = next(
-            (len(bias) for key, bias in weights.items() if key in (last, f"module.{last}")), 2
-        )
-        activation = self.activation or (is_run(folder) and RunFolder(folder).config().activation)
-        return open_model(self.model, shape, classes, activation or None)
+class Options(Settings):
+    seed: Seed
+    device: str
+    limit: Count | None = None
+    batch_size: Count | None = None
+    image_size: ImageSize | None = None
+    labels: dict[str | int, int | str] | None = None
+    resize: bool = True
+    """Bring arrays to the size that the model was trained for."""
+    progress: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,58 +52,95 @@ class Request:
         return models.parameter_type(self.model)
 
     def batch(self, rows: slice) -> tuple[Tensor, Tensor]:
-        labels = self.images.labels[rows]
-        pixels = self.images.pixels[slice(*rows.indices(len(self.images)))].to(self.device)
+        pixels, labels = self.images.read(rows).to(self.device), self.images.labels[rows]
         return as_floats(pixels, self.dtype).contiguous(), labels.to(self.device)
 
 
-def open_request(
+@contextmanager
+def opened(
     candidate: Candidate,
     data: Any,
     eps: Any,
     norm: str | None,
-    limit: int | None,
+    options: Options,
+    team: Team = ALONE,
+) -> Iterator[tuple[Request, Subject]]:
+    """Everything checked and examined, and the caller shielded from what follows."""
+    device, display = team.device(options.device), Display(options.progress and team.leads)
+    with (
+        isolated(options.seed, device),
+        reusing_memory(),
+        advising_on_memory("Lower batch_size, the number of images in one pass."),
+    ):
+        request = _open(candidate, data, eps, norm, options, device)
+        probe, _ = request.batch(slice(PROBE_IMAGES))
+        with examined(request.model, probe, request.threats[0], options.batch_size) as subject:
+            intake, numbered = candidate.intake_with(subject.classes), bool(request.source.usual)
+            images = matched(request.images, intake, subject.classes, options.labels, numbered)
+            images.check_labels(subject.classes)
+            _tell_matches(request.images, images, display)
+            images = loaded(images, display, team, keep=team.size == 1)
+            yield replace(request, images=images), subject
+
+
+def _open(
+    candidate: Candidate,
+    data: Any,
+    eps: Any,
+    norm: str | None,
+    options: Options,
     device: torch.device,
 ) -> Request:
-    doubts = []
-    if run := candidate.run:
+    run, doubts = candidate.run, []
+    if not run and data is None:
+        candidate.design  # noqa: B018 (a mistyped run folder is the likelier mistake)
+        raise InputError(f"{candidate.name} is not a run folder, so data must be given.")
+    source = _run_source(run, candidate.moved_data) if run and data is None else open_data(data)
+    if options.resize:
+        source = candidate.intake.frame(source, options.image_size, candidate.design.channels)
+    images = _held_out(run, source) if run and data is None else source.testing()
+    if run:
         config, facts = run.config(), run.facts()
         if eps is None and (norm or config.norm).lower() == config.norm:
             eps = config.eps
-        source, images = _run_data(run) if data is None else _given_data(data)
         norm, doubts = norm or config.norm, list(facts.findings)
-        if config.select_on == "val" and images.digest() in facts.hashes.values():
+        if (
+            data is not None
+            and config.select_on == "val"
+            and images.digest() in facts.hashes.values()
+        ):
             doubts.append(findings.SEEN_IN_TRAINING)
-    elif data is None:
-        raise InputError(f"{candidate.name} is not a run folder, so data must be given.")
-    else:
-        source, images = _given_data(data)
     budgets = list(eps) if isinstance(eps, list | tuple) and eps else [eps]
     threats = sorted({source.threat(e, norm or "linf") for e in budgets}, key=lambda t: -t.eps)
     threats[0].check(images.shape)
-    model = candidate.open(images)
-    return Request(model, images.first(limit or len(images)), source, threats, device, doubts)
+    model = candidate.design.as_saved(images.shape)
+    return Request(model, images.limited(options.limit), source, threats, device, doubts)
 
 
-def _given_data(data: Any) -> tuple[Source, Images]:
-    source = open_data(data)
-    return source, source.testing()
-
-
-def _run_data(run: RunFolder) -> tuple[Source, Images]:
-    """The run's test images: never those that it trained on."""
-    config = run.config()
-    if config.data == FROM_PYTHON:
+def _run_source(run: RunFolder, moved: str | None) -> Source:
+    if (name := moved or run.config().data) == FROM_PYTHON:
         raise InputError(f"{run.path} was trained on Python objects. Pass test images as data.")
-    source = open_data(config.data)
+    return open_data(name)
+
+
+def _held_out(run: RunFolder, source: Source) -> Images:
+    """The run's test images: never those that it trained on."""
+    config, facts = run.config(), run.facts()
     if config.test:
-        everything = source.training()
-        if everything.digest() != run.facts().hashes["data"]:
+        if source.framed(facts.framing).training().digest() != facts.hashes["data"]:
             raise InputError(
                 f"{source.name} has changed since {run.path} held its test images out of it. "
                 "Restore it, or pass other test images as data."
             )
-        return source, hold_out(everything, config.test)[1]
+        return hold_out(source.training(), config.test)[1]
     if not source.has_test_split:
         raise InputError(f"{run.path} trained on all of {source.name}. Pass test images as data.")
-    return source, source.testing()
+    return source.testing()
+
+
+def _tell_matches(given: Images, matching: Images, display: Display) -> None:
+    if given.class_names and not torch.equal(given.labels, matching.labels):
+        pairs = dict(zip(given.labels.tolist(), matching.labels.tolist(), strict=True))
+        theirs = matching.class_names or ()
+        lines = (f"{given.class_names[a]} is {b} ({theirs[b]})" for a, b in pairs.items())
+        display.say(f"Among the model's classes, {listing(lines)}.")

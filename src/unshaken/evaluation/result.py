@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from unshaken import losses
-from unshaken.data import Images
+from unshaken.data import Images, as_floats
 from unshaken.data.spool import Spool
 from unshaken.evaluation import findings
 from unshaken.evaluation.chunks import Outcome
@@ -57,7 +57,10 @@ class Evaluation:
     margin: Tensor = field(repr=False)
     """The lowest lead of the true class's logit that any attack reached."""
     adversarial: Tensor = field(repr=False)
-    """The verified example, or else the input. Read from disk on demand when large."""
+    """The verified example, or else the input. Read from disk on demand when large.
+
+    Of several processes, only the first has them.
+    """
     gallery: dict[str, Tensor] = field(repr=False)
     """The first few broken images: their index, clean pixels and adversarial pixels."""
 
@@ -76,6 +79,8 @@ class Evaluation:
             f"robust accuracy  {self.robust_accuracy:6.1%}  (95% interval {low:.1%} to {high:.1%})",
             f"under {Threat(self.eps, self.norm)}, suite {self.suite}, on {self.count:,} images",
         ]
+        if self.data.get("framing"):
+            lines[-1] += " of {1} x {2}".format(*self.data["shape"])
         if len(self.curve) > 1:
             lines += [f"  eps {p['eps']:<9.4g}{p['robust_accuracy']:6.1%}" for p in self.curve]
         return "\n".join([*lines, *(f"! {finding}" for finding in self.findings)])
@@ -93,7 +98,7 @@ class Tally:
     """Collects chunks. It keeps a few numbers per image, and sends the pixels to a spool."""
 
     def __init__(self, images: Images, threats: list[Threat], dtype: torch.dtype) -> None:
-        self.labels, self.threats = images.labels, threats
+        self.images, self.threats = images, threats
         self.examples = Spool(images.shape, dtype)
         self.findings: list[str] = []
         self._per_image: dict[str, list[Tensor]] = defaultdict(list)
@@ -102,12 +107,13 @@ class Tally:
         self._stages: dict[str, dict[str, Any]] = {}
         self._survivors = torch.zeros(len(threats), dtype=torch.long)
 
-    def add(self, outcome: Outcome, clean: Tensor) -> None:
+    def add(self, outcome: Outcome) -> None:
         room = GALLERY_SIZE - sum(map(len, self._gallery["index"]))
         shown = (outcome["broken_in"] > 0).nonzero().squeeze(1)[:room]
-        self._gallery["index"].append(shown + len(self.examples))
-        self._gallery["clean"].append(clean.cpu()[shown])
-        self._gallery["adversarial"].append(outcome["examples"][shown])
+        index, examples = shown + len(self.examples), outcome["examples"][shown]
+        clean = as_floats(self.images.read(index), examples.dtype) if len(index) else examples
+        for key, part in ("index", index), ("clean", clean.cpu()), ("adversarial", examples):
+            self._gallery[key].append(part)
         self.examples.append(outcome["examples"])
         for key in PER_IMAGE:
             self._per_image[key].append(outcome[key])
@@ -124,11 +130,11 @@ class Tally:
     def passes(self) -> int:
         return sum(stage["passes"] for stage in self._stages.values())
 
-    def result(self, class_names: tuple[str, ...] | None, classes: int, **rest: Any) -> Evaluation:
+    def result(self, classes: int, **rest: Any) -> Evaluation:
         per_image: dict[str, Any] = {
             key: torch.cat(parts) for key, parts in self._per_image.items()
         }
-        labels, robust, count = self.labels, per_image["robust"], len(self.labels)
+        labels, robust, count = self.images.labels, per_image["robust"], len(self.images)
         correct = per_image["predictions"] == labels
         doubts = self.findings + _doubts(per_image["predictions"], labels, classes)
         shares = [survivors / count for survivors in self._survivors.tolist()]
@@ -145,10 +151,10 @@ class Tally:
             count=count,
             curve=[{"eps": threat.eps, "robust_accuracy": share} for threat, share in curve][::-1],
             stages=list(self._stages.values()),
-            per_class=_per_class(labels, correct, robust, class_names),
+            per_class=_per_class(labels, correct, robust, self.images.class_names),
             labels=labels,
             broken_by=self._broken_by,
-            adversarial=self.examples.tensor(),
+            adversarial=self.examples[:0],
             gallery={key: torch.cat(parts) for key, parts in self._gallery.items()},
             **(rest | per_image),
         )

@@ -1,7 +1,7 @@
 """An evaluation's folder: finished chunks while it runs, the verdict and examples afterwards."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from torch import Tensor
 from unshaken.data.images import block_size
 from unshaken.data.spool import Spool
 from unshaken.errors import InputError
-from unshaken.evaluation.chunks import Outcome
 from unshaken.evaluation.result import Evaluation
 from unshaken.runs import files
 
@@ -47,12 +46,8 @@ class Store:
             shutil.rmtree(self._progress)
             self._request.unlink()
 
-    def remembered(self, number: int, compute: Callable[[], Outcome]) -> Outcome:
-        path = self._progress / f"{number}.safetensors"
-        if path.exists():
-            return files.read_tree(path)
-        files.write_tree(path, outcome := compute())
-        return outcome
+    def chunk(self, rows: slice) -> Path:
+        return self._progress / f"{rows.start}-{rows.stop}.safetensors"
 
     def save_examples(self, examples: Spool) -> None:
         size = block_size(examples.shape[1:])

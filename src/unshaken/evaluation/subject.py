@@ -15,7 +15,7 @@ from unshaken.evaluation import findings
 from unshaken.evaluation.reading import Inner, Reading
 from unshaken.evaluation.repairs import Repair, Watched, mend
 from unshaken.runtime import Runtime, duplicate, evaluation_mode, keeping_buffers
-from unshaken.runtime.hardware import at_least_two
+from unshaken.runtime.hardware import at_least_two, logits_in
 from unshaken.threat import Threat
 
 PROBE_IMAGES = 8
@@ -116,7 +116,7 @@ class Subject:
         given = (images.detach() if watched.repair == Repair.DETACHED else images).clone()
         unfused = optimized_execution(False)  # fused TorchScript would hide its graph
         with watched if watch or watched.repair >= Repair.DEEP else nullcontext(), unfused:
-            return self.model(given), watched.seen
+            return logits_in(self.model(given)), watched.seen
 
     def _count(self, passes: int) -> None:
         self.passes += passes

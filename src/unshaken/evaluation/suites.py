@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from unshaken import attacks
 from unshaken.attacks import Attack, AttackFunction
 from unshaken.attacks.gradient import Model
-from unshaken.errors import InputError, unknown
+from unshaken.errors import InputError, require, unknown
 from unshaken.evaluation import race
 from unshaken.evaluation.contest import Contest
 from unshaken.progress import Tick
@@ -45,8 +44,8 @@ def entries(suite: SuiteEntry | Sequence[SuiteEntry]) -> list[SuiteEntry]:
 def _checked(entry: SuiteEntry) -> SuiteEntry:
     if isinstance(entry, type):
         raise InputError(f"The suite holds the class {entry.__name__}. Add (), to make one.")
-    if entry == "autoattack" and find_spec("pyautoattack") is None:
-        raise InputError("The autoattack suite needs a package: pip install pyautoattack")
+    if entry == "autoattack":
+        require("pyautoattack", "autoattack")
     if callable(entry) or entry in [*SUITES]:
         return entry
     if entry not in [*attacks.ATTACKS]:

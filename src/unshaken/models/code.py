@@ -18,12 +18,6 @@ def names_code(name: str) -> bool:
     return bool(place) and function.isidentifier()
 
 
-def portable_name(name: str) -> str:
-    """The same model's name, valid from any working folder."""
-    place, _, function = name.rpartition(":")
-    return f"{Path(place).resolve()}:{function}" if place.endswith(".py") else name
-
-
 def import_model(name: str) -> nn.Module:
     place, _, function = name.rpartition(":")
     is_file = place.endswith(".py")

@@ -5,9 +5,10 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
-from unshaken.errors import InputError
+from unshaken.errors import InputError, first_line
 from unshaken.runtime import Runtime, evaluation_mode, graph
 from unshaken.runtime.hardware import at_least_two
+from unshaken.runtime.memory import is_out_of_memory
 
 
 def count_classes(model: nn.Module, example: Tensor) -> int:
@@ -15,12 +16,13 @@ def count_classes(model: nn.Module, example: Tensor) -> int:
     try:
         with evaluation_mode(model), torch.no_grad():
             return Runtime(example.device).forward(model, at_least_two(example)).shape[1]
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, ValueError) as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
         shape = " x ".join(map(str, example.shape[1:]))
-        detail = str(error).partition("\n")[0]
         raise InputError(
-            f"The model cannot take images of {shape} (channels x height x width): {detail}. "
-            "Use a model that fits the images, or resize them."
+            f"The model cannot take images of {shape} (channels x height x width): "
+            f"{first_line(error)}. Use a model that fits the images, or set image_size."
         ) from None
 
 
@@ -33,13 +35,32 @@ def check_attackable(model: nn.Module, example: Tensor) -> None:
             rounds = any(graph.kind(node) in graph.ROUNDING for node in graph.nodes(logits))
             (gradient,) = torch.autograd.grad(logits[:, -1].sum(), images)
         masked = rounds and not gradient.any()  # zero alone may be a head that starts at zero
-    except RuntimeError:
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         masked = True
     if masked:
         raise InputError(
             "No gradient reaches the model's input, so training could not attack it. Remove "
             "rounding, detach and no_grad from it. To freeze layers, use requires_grad_(False)."
         )
+
+
+def activation_bytes(model: nn.Module, example: Tensor, runtime: Runtime) -> int:
+    """Per image, what a pass keeps for its backward pass."""
+    sizes = []
+    for count in 2, 4:  # the difference leaves out the weights
+        kept: dict[int, int] = {}
+
+        def note(tensor: Tensor, kept: dict[int, int] = kept) -> Tensor:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        images = runtime.place(example[:1].repeat(count, 1, 1, 1)).requires_grad_()
+        with evaluation_mode(model), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+            runtime.forward(model, images)
+        sizes.append(sum(kept.values()))
+    return (sizes[1] - sizes[0]) // 2
 
 
 def parameter_type(model: nn.Module) -> torch.dtype:

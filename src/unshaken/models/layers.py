@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from unshaken.runtime.hardware import logits_in
+
 Shape = tuple[int, ...]
 """Of one image: channels, height, width."""
 
@@ -22,6 +24,39 @@ class Standardise(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std
+
+
+class Standardised(nn.Module):
+    """A network that expects standardised images, made to take pixels and return plain logits."""
+
+    def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.input_scaling = Standardise(mean, std)
+        self.network = network
+        self.training = self.input_scaling.training = getattr(network, "training", False)
+        if (tensor := next(network.parameters(), None)) is not None:
+            self.input_scaling.to(tensor.device)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return logits_in(self.network(self.input_scaling(images)))
+
+    @property
+    def scaling(self) -> dict[str, list[float]]:
+        return self.take_apart(self.input_scaling.state_dict(prefix="input_scaling."))[1]
+
+    @staticmethod
+    def take_apart(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, list[float]]]:
+        """The network's own weights, and the mean and deviation if `state` is of this class."""
+        if not {"input_scaling.mean", "input_scaling.std"} <= state.keys():
+            return state, {}
+        rest = dict(state)
+        scaling = {key: _decimals(rest.pop(f"input_scaling.{key}")) for key in ("mean", "std")}
+        return {key.removeprefix("network."): value for key, value in rest.items()}, scaling
+
+
+def _decimals(values: Tensor) -> list[float]:
+    """The shortest numbers that stand for these in float32: 0.485, not 0.48500001."""
+    return [float(str(value)) for value in values.float().cpu().flatten().numpy()]
 
 
 def conv_norm(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> list[nn.Module]:

@@ -1,5 +1,5 @@
 """Pages and plots, made from folders only."""
 
-from unshaken.reports.page import report
+from unshaken.reports.page import REPORT, report
 
-__all__ = ["report"]
+__all__ = ["REPORT", "report"]

@@ -18,6 +18,7 @@ from unshaken.reports.plots import line_chart
 from unshaken.runs import RunFolder, files, is_run
 from unshaken.threat import Threat
 
+REPORT = "report.html"
 VALIDATION_LINES = {
     "val_clean_accuracy": "clean",
     "val_robust_accuracy": "robust (quick attack)",
@@ -52,8 +53,8 @@ def report(folder: str | PathLike[str]) -> Path:
         config=run and run.config(),
         facts=run and run.facts(),
     )
-    files.write(path / "report.html", page)
-    return path / "report.html"
+    files.write(path / REPORT, page)
+    return path / REPORT
 
 
 def _charts(history: list[dict[str, float]], verdict: Any) -> Iterator[tuple[str, str]]:

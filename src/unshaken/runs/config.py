@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BeforeValidator, Field, model_validator
 
+from unshaken.data import ImageSize
 from unshaken.errors import InputError
-from unshaken.settings import Count, Positive, Seed, Settings
+from unshaken.models.design import Deviation, Mean
+from unshaken.settings import Count, Positive, Seed, Settings, Share
 from unshaken.threat import parse_eps
 
-FORMAT = 1
+FORMAT = 2  # format 1 is this one with fewer keys
 FROM_PYTHON = "<python object>"  # stands in a saved config for what no name can open again
 MAX_CONFIG_BYTES = 2**18
 MAX_CONFIG_VALUES = 20_000  # after aliases are expanded
@@ -20,14 +22,27 @@ HoldOut = Annotated[Count | Annotated[float, Field(gt=0, lt=1)], Field(union_mod
 """A number of images, or a share of them."""
 
 
+class Phase(Settings):
+    """From `start`, a share of the run, training uses these sizes."""
+
+    start: Share
+    image_size: ImageSize | None = None
+    batch_size: Count | None = None
+    shrink: Count | None = None
+    """Before a random resized crop, reduce each picture's shorter side to this."""
+
+
 class Config(Settings):
     """None means "choose for me"."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     model: str | None = None
     activation: str | None = None
     weights: str | None = None
+    mean: Mean | None = None
+    std: Deviation | None = None
     data: str = "sample"
+    image_size: ImageSize | None = None
     val: HoldOut | str | None = Field(None, union_mode="left_to_right")
     test: HoldOut | None = None
     augment: str | None = None
@@ -37,19 +52,26 @@ class Config(Settings):
     epochs: Count | None = None
     minutes: Positive | None = None
     batch_size: Count | None = None
+    micro_batch_size: Annotated[Count, Field(ge=2)] | None = None
+    phases: tuple[Phase, ...] | None = None
     lr: Positive | None = None
     select_on: Literal["val", "test"] = "val"
     seed: Seed = 0
     device: str = "auto"
     precision: str = "auto"
     suite: str = "standard"
+    checkpoint_minutes: Positive = 5.0
+    tensorboard: bool = False
     parts: dict[str, Any] = Field(default_factory=dict)
     """Changes to the method's parts. A saved config spells all of them out."""
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _makes_sense(self) -> Self:
         if self.epochs and self.minutes:
             raise InputError("epochs and minutes both set the run's length. Give only one.")
+        starts = [phase.start for phase in self.phases or ()]
+        if starts != sorted(set(starts)):
+            raise InputError("Each of the phases must start after the one before it.")
         return self
 
     def as_yaml(self) -> str:
@@ -70,8 +92,8 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_config(file: str | PathLike[str]) -> dict[str, Any]:
-    """The keys that a YAML file sets, not yet validated."""
+def read_yaml(file: str | PathLike[str]) -> dict[str, Any]:
+    """A mapping of plain values, of bounded size."""
     path = Path(file)
     try:
         with path.open("rb") as stream:
@@ -86,10 +108,15 @@ def read_config(file: str | PathLike[str]) -> dict[str, Any]:
         raise InputError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold lines of `key: value`, such as `epochs: 5`.")
-    values = {str(key): value for key, value in values.items()}
-    if values.get("format", FORMAT) != FORMAT:
+    return {str(key): value for key, value in values.items()}
+
+
+def read_config(file: str | PathLike[str]) -> dict[str, Any]:
+    """The keys that a config file sets, not yet validated."""
+    values, path = read_yaml(file), Path(file)
+    if values.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise InputError(
-            f"{path} has format {values['format']}, and this release reads format {FORMAT}. "
+            f"{path} has format {values['format']}, and this release reads formats up to {FORMAT}. "
             "Upgrade unshaken."
         )
     return values

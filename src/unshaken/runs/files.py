@@ -5,7 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,8 +30,21 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+        _sync(path.parent)
+    except OSError as error:
+        raise OSError(f"Cannot write {path} ({error.strerror or error}).") from None
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _sync(folder: Path) -> None:
+    """Make a rename outlast a power cut, where the system offers that."""
+    with suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
 
 
 def write(path: Path, content: bytes | str) -> None:
@@ -46,9 +59,15 @@ def write_json(path: Path, value: object) -> None:
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]], columns: Iterable[str]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(columns))
-    writer.writeheader()
-    writer.writerows(rows)
+    writer.writerow({column: _inert(column) for column in writer.fieldnames})
+    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
     write(path, text.getvalue())
+
+
+def _inert(cell: object) -> object:
+    """Text that a spreadsheet would run as a formula gets an apostrophe, which keeps it text."""
+    formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if formula else cell
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -3,8 +3,7 @@
 import csv
 import json
 import platform
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,9 @@ import numpy
 import torch
 
 import unshaken
+from unshaken.data import Framing
 from unshaken.errors import InputError
+from unshaken.models import Intake
 from unshaken.runs import files
 from unshaken.runs.config import Config, read_config
 from unshaken.settings import Count, Settings
@@ -41,9 +42,23 @@ class Facts(Settings):
     hashes: dict[str, str]
     """Of the data, the validation images and the starting weights."""
     versions: dict[str, str]
+    framing: Framing | None = None
+    """How the images were brought to their shape, unless they came in it."""
+    blueprint: dict[str, Any] | None = None
+    """What rebuilds a Hugging Face network without a connection."""
     best_epoch: int | None = None
     findings: tuple[str, ...] = ()
     finished: bool = False
+
+    @property
+    def intake(self) -> Intake:
+        return intake_of(self.image_shape, self.framing, self.class_names)
+
+
+def intake_of(shape: Sequence[int], framing: Framing | None, names: Sequence[str] | None) -> Intake:
+    """What a model expects after it has trained on such images."""
+    shaped = (framing or Framing(size=shape[1:])).but(channels=shape[0])
+    return Intake(framing=shaped, resizes_arrays=framing is not None, class_names=names)
 
 
 class RunFolder:
@@ -73,34 +88,3 @@ class RunFolder:
     def write_history(self, history: Sequence[dict[str, Any]]) -> None:
         columns = dict.fromkeys(key for row in history for key in row)
         files.write_csv(self.path / "metrics.csv", history, columns)
-
-    @contextmanager
-    def training(self, config: Config, facts: Facts, resuming: bool) -> Iterator[None]:
-        """Hold the folder for a new run, or for the unfinished run with these same settings."""
-        # Resuming replaces the starting weights, so any copy of the network will do.
-        hashes = {k: v for k, v in facts.hashes.items() if not (resuming and k == "model")}
-        self._check_free(config, hashes)  # first, so that a refusal leaves not even a lock behind
-        with files.claimed(self.path):
-            self._check_free(config, hashes)
-            files.write(self.path / CONFIG, config.as_yaml())
-            if not self.state.exists():
-                self.write_facts(facts)
-            yield
-
-    def _check_free(self, config: Config, hashes: dict[str, str]) -> None:
-        def refuse(reason: str) -> InputError:
-            return InputError(f"{self.path} {reason} Choose another output folder.")
-
-        if not files.contents(self.path):
-            return
-        if not {CONFIG, FACTS} <= files.contents(self.path):
-            raise refuse("already exists and is not empty.")
-        stored, saved = self.facts(), self.config().model_dump(mode="json")
-        if stored.finished:
-            raise refuse("already holds a finished run, which is never overwritten.")
-        # The data may have moved, and the machine may be another. Hashes show what matters.
-        wanted = config.model_dump(mode="json", exclude={"data", "device", "precision"})
-        changed = [key for key in wanted if wanted[key] != saved[key]]
-        changed = changed or [key for key in hashes if hashes[key] != stored.hashes.get(key)]
-        if changed:
-            raise refuse(f"holds an unfinished run that differs in: {', '.join(changed)}.")

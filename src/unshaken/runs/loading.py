@@ -1,7 +1,6 @@
 """Open the model in a run folder."""
 
 from os import PathLike
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -19,6 +18,7 @@ def load(
     *,
     live: bool = False,
     model: nn.Module | str | None = None,
+    trust: bool = False,
 ) -> nn.Module:
     """A run's model, in eval mode.
 
@@ -31,40 +31,21 @@ def load(
     weights = run.weights(which, live and bool(config.parts.get("averaging")))
     if not weights.exists():
         raise InputError(f"{run.path} has no {weights.name} yet. Resume the run to finish it.")
+    network = duplicate(model) if isinstance(model, nn.Module) else model
+    network = built_in_model(run, config) if network is None else network
+    named = isinstance(network, str) and network == config.model
+    activation = config.activation if named else None
     with isolated(0, torch.device("cpu")):
-        if model is None:
-            model = built_in_model(run, config)
-        network = open_model(model, facts.image_shape, facts.classes, config.activation)
-        return models.load_weights(network, weights).eval()
+        design = models.Design(network, weights, activation, trust=trust, blueprint=facts.blueprint)
+        return facts.intake.attach(design.as_saved(facts.image_shape, facts.classes).eval())
 
 
 def built_in_model(run: RunFolder, config: Config) -> str:
     """The run's own name for its network, unless opening that would run someone's code."""
     name = config.model or FROM_PYTHON
-    if name == FROM_PYTHON or models.names_code(name):
+    if name == FROM_PYTHON or models.runs_code(name):
         raise InputError(
             f"The network of {run.path} is {name}, and opening a run never runs code that it "
             "names. Pass the network again: model=... in Python, or --model FILE.py:CALLABLE."
         )
     return name
-
-
-def open_model(
-    model: nn.Module | str | PathLike[str],
-    shape: tuple[int, ...],
-    classes: int,
-    activation: str | None = None,
-) -> nn.Module:
-    """A module of our own to change, from any way of naming one."""
-    if isinstance(model, nn.Module):
-        return duplicate(model)
-    if not isinstance(model, str | PathLike):
-        raise InputError(f"model must be an nn.Module or a name, not {type(model).__name__}.")
-    name = str(model)
-    if models.names_code(name):
-        return models.import_model(name)
-    if name not in models.ARCHITECTURES and (Path(name).exists() or len(Path(name).parts) > 1):
-        raise InputError(
-            f"{name} is not a run folder: there is no config.yaml in it. Check the path."
-        )
-    return models.build(name, shape, classes, activation or "relu")

@@ -6,21 +6,24 @@ from unshaken.runtime.isolation import (
     evaluation_mode,
     isolated,
     keeping_buffers,
-    random_state,
-    set_random_state,
+    reseed,
 )
 from unshaken.runtime.memory import reusing_memory
 from unshaken.runtime.network import Network
+from unshaken.runtime.team import ALONE, Share, Team, join_team
 
 __all__ = [
+    "ALONE",
     "Network",
     "Runtime",
+    "Share",
+    "Team",
     "duplicate",
     "evaluation_mode",
     "isolated",
+    "join_team",
     "keeping_buffers",
     "pick_device",
-    "random_state",
+    "reseed",
     "reusing_memory",
-    "set_random_state",
 ]

@@ -1,5 +1,6 @@
 """Choose the device, precision and memory layout that suit this machine and this model."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -53,6 +54,8 @@ class Runtime:
     device: torch.device
     bfloat16: bool = False
     channels_last: bool = False
+    micro_batch_size: int | None = None
+    """The most images whose activations are held at once in training."""
 
     @classmethod
     def tuned(cls, model: nn.Module, example: Tensor, precision: str = "auto") -> Self:
@@ -106,7 +109,7 @@ class Runtime:
         reduced = partial(torch.autocast, self.device.type, torch.bfloat16, cache_enabled=False)
         with reduced() if self.bfloat16 else nullcontext(), self.shortcuts():
             output = model(images.clone())  # it may change its input in place
-        return as_logits(output, len(images)).to(images.dtype)
+        return as_logits(logits_in(output), len(images)).to(images.dtype)
 
     def can_run(self, model: nn.Module, example: Tensor) -> bool:
         images = self.place(example).detach().requires_grad_()
@@ -125,13 +128,21 @@ def at_least_two(images: Tensor) -> Tensor:
     return torch.cat([images, images]) if len(images) == 1 else images
 
 
-def as_logits(output: object, count: int) -> Tensor:
-    """One row per image and one column per class. A lone logit z stands for the pair (0, z)."""
-    if not isinstance(output, Tensor):
+def logits_in(output: object) -> Tensor:
+    """A tensor itself, or the logits in an output such as those of Hugging Face."""
+    logits = (
+        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    )
+    if not isinstance(logits, Tensor):
         raise InputError(
             f"The model returns a {type(output).__name__}. Wrap it so that it returns only its "
             "logits: a tensor with one row per image."
         )
+    return logits
+
+
+def as_logits(output: Tensor, count: int) -> Tensor:
+    """One row per image and one column per class. A lone logit z stands for the pair (0, z)."""
     if output.numel() == count:
         return nn.functional.pad(output.reshape(count, 1), (1, 0))
     if output.ndim < 2 or output.shape[0] != count or output.numel() != count * output.shape[1]:

@@ -1,6 +1,7 @@
 """Keep a call from leaving marks on its caller, and the caller's context from changing the call."""
 
 import copy
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,10 +14,7 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
     """Seeded randomness, gradients on and autocast off. All are put back afterwards."""
     before = random_state(device)
     try:
-        torch.default_generator.manual_seed(seed)
-        if device.type != "cpu":
-            seeded = torch.Generator(device).manual_seed(seed)
-            set_random_state({"device": seeded.get_state()}, device)
+        reseed(seed, device)
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -25,6 +23,19 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
             yield
     finally:
         set_random_state(before, device)
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """The generators of the CPU and of this one device."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        seeded = torch.Generator(device).manual_seed(seed)
+        set_random_state({"device": seeded.get_state()}, device)
+
+
+def seed_for(*place: object) -> int:
+    """A seed of its own for each place in a run, such as a step on one process."""
+    return int.from_bytes(hashlib.sha256(repr(place).encode()).digest()[:7])
 
 
 def random_state(device: torch.device) -> dict[str, Tensor]:

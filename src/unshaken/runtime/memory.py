@@ -1,12 +1,15 @@
-"""Stop glibc from returning each activation's memory to the kernel, only to fault it in again.
-
-On a CPU, those page faults can cost as much as the arithmetic of a pass.
-"""
+"""How much memory there is, what to say when it runs out, and how to reuse it."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from unshaken.errors import TrainingError
 
 TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # parameter numbers of mallopt(3)
 REUSING = {TRIM_THRESHOLD: 2**31 - 1, MMAP_MAX: 0}
@@ -14,9 +17,39 @@ REUSING = {TRIM_THRESHOLD: 2**31 - 1, MMAP_MAX: 0}
 ORDINARY = {TRIM_THRESHOLD: 64 * 2**20, MMAP_THRESHOLD: 32 * 2**20, MMAP_MAX: 65536}
 
 
+def host_memory() -> float:
+    """In bytes, within a container's limit. Infinite where the system does not tell."""
+    limits = [float("inf")]
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(ValueError, OSError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return known or (type(error) is RuntimeError and any(sign in str(error) for sign in signs))
+
+
+@contextmanager
+def advising_on_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainingError(f"Out of memory. {advice}") from None
+
+
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """Keep freed memory for reuse during the block, and hand it back afterwards."""
+    """Keep freed memory for reuse during the block, and hand it back afterwards.
+
+    glibc would return each activation's memory to the kernel, only to fault it in again. On a CPU,
+    those page faults can cost as much as the arithmetic of a pass.
+    """
     if platform.libc_ver()[0] != "glibc":
         yield
         return

@@ -1,9 +1,17 @@
 """A model in training, with each pass saying which mode it runs in."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.utils.checkpoint import checkpoint
 
 from unshaken.runtime.hardware import Runtime, at_least_two
+from unshaken.runtime.isolation import keeping_buffers
 
 
 class Network:
@@ -12,10 +20,15 @@ class Network:
         self.runtime = runtime
         norms = [layer for layer in module.modules() if isinstance(layer, _NormBase)]
         self._frozen = [layer for layer in norms if _is_frozen(layer, module)]
-        self.keeps_statistics = any(
-            layer.track_running_stats and layer not in self._frozen for layer in norms
-        )
+        self._tracking = [n for n in norms if n.track_running_stats and n not in self._frozen]
+        self.keeps_statistics = bool(self._tracking)
         self.set_mode(module.training)
+
+    @property
+    def statistics(self) -> list[Tensor]:
+        """The running means and variances that training changes."""
+        pairs = ((layer.running_mean, layer.running_var) for layer in self._tracking)
+        return [tensor for pair in pairs for tensor in pair if tensor is not None]
 
     def evaluating(self, images: Tensor) -> Tensor:
         """Logits from an eval-mode pass."""
@@ -33,7 +46,32 @@ class Network:
     def _run(self, images: Tensor, training: bool) -> Tensor:
         if self.module.training != training:
             self.set_mode(training)
-        return self.runtime.forward(self.module, images)
+        most = self.runtime.micro_batch_size or len(images)
+        if (count := min(math.ceil(len(images) / most), len(images) // 2)) < 2:
+            return self.runtime.forward(self.module, images)
+        return torch.cat([self._micro_batch(part, training) for part in images.tensor_split(count)])
+
+    def _micro_batch(self, images: Tensor, training: bool) -> Tensor:
+        """Keeps no activations: the backward pass computes them again, one micro-batch at a time.
+
+        So gradients accumulate in the memory of one micro-batch, while losses that couple the
+        batch, such as the nuclear norm, still see all of its logits.
+        """
+        if not torch.is_grad_enabled():
+            return self.runtime.forward(self.module, images)
+        return checkpoint(
+            partial(self.runtime.forward, self.module),
+            images,
+            use_reentrant=False,
+            context_fn=lambda: (nullcontext(), self._repeating(training)),
+        )
+
+    @contextmanager
+    def _repeating(self, training: bool) -> Iterator[None]:
+        if self.module.training != training:
+            self.set_mode(training)
+        with keeping_buffers(self.module):
+            yield
 
 
 def _is_frozen(norm: _NormBase, model: nn.Module) -> bool:

@@ -1,22 +1,28 @@
 """`train` and `resume`."""
 
 import time
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from unshaken.errors import InputError
+from unshaken.errors import InputError, require
 from unshaken.progress import Display
 from unshaken.runs import Config, RunFolder, load
 from unshaken.runs.loading import built_in_model
-from unshaken.runtime import isolated, pick_device, reusing_memory
+from unshaken.runtime import Team, isolated, join_team, pick_device, reusing_memory
 from unshaken.runtime.hardware import on_this_machine
+from unshaken.runtime.memory import advising_on_memory
+from unshaken.training.claiming import Claim
 from unshaken.training.loop import Loop, Run
 from unshaken.training.method import Method
-from unshaken.training.plan import Objects, make_plan
+from unshaken.training.plan import Objects, Plan, make_plan
+from unshaken.training.summary import summary
+from unshaken.training.watching import Callback
 
 
 def train(
@@ -29,27 +35,37 @@ def train(
     epochs: int | None = None,
     minutes: float | None = None,
     batch_size: int | None = None,
+    micro_batch_size: int | None = None,
     lr: float | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    phases: Sequence[dict[str, Any]] | None = None,
     augment: str | None = None,
     activation: str | None = None,
     weights: str | PathLike[str] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    trust: bool = False,
     val: Any = None,
     test: float | None = None,
     select_on: str = "val",
     seed: int = 0,
     device: str | torch.device = "auto",
     precision: str = "auto",
+    distributed: bool | None = None,
     out: str | PathLike[str] | None = None,
+    checkpoint_minutes: float = 5,
+    tensorboard: bool = False,
+    callbacks: Callback | Sequence[Callback] = (),
     progress: bool = True,
 ) -> Run:
     """Train a copy of `model` to withstand changes of size `eps`.
 
     `model` is an `nn.Module` that takes pixels in [0, 1], or a name. `data` is `(images, labels)`,
-    a `Dataset`, a `DataLoader`, an .npz file or a name. `val` is more such data, or how many
-    training images to hold out. Settings left at None come from the method and the data. Nothing
-    is written unless `out` names a folder.
+    a `Dataset`, a `DataLoader`, a folder, a file or a name. `val` is more such data, or how many
+    training images to hold out. Settings left at None come from the method, the model and the
+    data. Nothing is written unless `out` names a folder.
     """
-    names, objects = _sort(model=model, data=data, val=val, method=method)
+    names, objects = _sort(trust, model=model, data=data, val=val, method=method)
     config = Config(
         **names,
         eps=eps,
@@ -57,17 +73,25 @@ def train(
         epochs=epochs,
         minutes=minutes,
         batch_size=batch_size,
+        micro_batch_size=micro_batch_size,
         lr=lr,
+        image_size=image_size,
+        phases=phases,
         augment=augment,
         activation=activation,
         weights=weights and fspath(weights),
+        mean=mean,
+        std=std,
         test=test,
         select_on=select_on,
         seed=seed,
         device=str(device),
         precision=precision,
+        checkpoint_minutes=checkpoint_minutes,
+        tensorboard=tensorboard,
     )
-    return train_from(config, out, Display(progress), objects)
+    claim = None if out is None else Claim(Path(out))
+    return train_from(config, claim, objects, join_team(distributed), progress, callbacks)
 
 
 def resume(
@@ -77,55 +101,92 @@ def resume(
     data: Any = None,
     val: Any = None,
     method: Method | None = None,
+    trust: bool = False,
+    micro_batch_size: int | None = None,
     device: str | torch.device | None = None,
     precision: str | None = None,
+    distributed: bool | None = None,
+    callbacks: Callback | Sequence[Callback] = (),
     progress: bool = True,
 ) -> Run:
-    """Continue a run from its last finished epoch. A finished run is only opened.
+    """Continue a run from its last checkpoint. A finished run is only opened.
 
     Whatever the run took from Python objects or from code, pass again.
     """
-    run = RunFolder(folder)
+    run, team = RunFolder(folder), join_team(distributed)
     config, facts = run.config(), run.facts()
     if facts.finished:
-        best = load(folder, model=model)
-        return Run(best, run.history(), config, facts.best_epoch or 0, [*facts.findings], run.path)
+        return _finished(run, model, trust)
     if model is None:
         model = built_in_model(run, config)
-    names, objects = _sort(model=model, data=data, val=val, method=method)
-    hardware = on_this_machine(
+    names, objects = _sort(trust, model=model, data=data, val=val, method=method)
+    names |= on_this_machine(
         str(pick_device(device) if device else config.device), config.precision
     )
-    hardware |= {"precision": precision} if precision else {}
-    return train_from(
-        config.but(**names, **hardware), folder, Display(progress), objects, resuming=True
-    )
+    names["precision"] = precision or names["precision"]
+    names["micro_batch_size"] = micro_batch_size or config.micro_batch_size
+    claim = Claim(run.path, resuming=True)
+    return train_from(config.but(**names), claim, objects, team, progress, callbacks)
 
 
 def train_from(
     config: Config,
-    out: str | PathLike[str] | None,
-    display: Display,
-    objects: Objects | None = None,
-    resuming: bool = False,
+    claim: Claim | None,
+    objects: Objects,
+    team: Team,
+    progress: bool,
+    callbacks: Callback | Sequence[Callback] = (),
 ) -> Run:
-    start, objects = time.monotonic(), objects or Objects()
-    device = pick_device(config.device)
-    folder = None if out is None else RunFolder(out)
-    with isolated(config.seed, device):
-        plan = make_plan(config, objects, device)
-    # Seeded afresh, so that the form in which the data came does not change the run.
-    with isolated(config.seed + 1, device), reusing_memory():
-        loop = Loop(plan, folder, display, start)
-        with folder.training(plan.config, plan.facts, resuming) if folder else nullcontext():
-            display.say(plan.describe())
-            run = loop.run()
+    start, display = time.monotonic(), Display(progress and team.leads)
+    callbacks = _checked_watchers(config, claim, callbacks)
+    device, stored = team.device(config.device), None
+    if claim and claim.resuming and RunFolder(claim.path).state.exists():
+        stored = RunFolder(claim.path).facts()
+    with isolated(config.seed, device), reusing_memory(), ExitStack() as stack:
+        with advising_on_memory("Lower image_size, or use a smaller model."):
+            plan = _agreed(make_plan(config, objects, device, team, display, stored))
+            loop = Loop(plan, display, start, callbacks)
+        folder = team.led(lambda: stack.enter_context(claim.held(plan))) if claim else None
+        if folder and team.led(lambda: folder.facts().finished):
+            return _finished(folder, plan.model, objects.trust)
+        display.say(summary(plan))
+        run = loop.run(folder)
     original = next(objects.model.parameters()) if objects.model is not None else None
     run.model.to("cpu" if original is None else original.device)
     return run
 
 
-def _sort(**arguments: Any) -> tuple[dict[str, Any], Objects]:
+def _finished(run: RunFolder, model: nn.Module | str | None, trust: bool) -> Run:
+    best, facts = load(run.path, model=model, trust=trust), run.facts()
+    return Run(
+        best, run.history(), run.config(), facts.best_epoch or 0, [*facts.findings], run.path
+    )
+
+
+def _agreed(plan: Plan) -> Plan:
+    """Processes with different data or settings would train on, and silently go wrong."""
+    hashes = plan.facts.hashes
+    ours = plan.config.model_dump(exclude={"model", "weights", "data", "val"})
+    views = plan.team.collect(ours | {"data": hashes["data"], "val": hashes["val"]})
+    if differing := [key for key in views[0] if any(view[key] != views[0][key] for view in views)]:
+        raise InputError(f"The processes differ in: {', '.join(differing)}. Give all the same.")
+    return plan
+
+
+def _checked_watchers(
+    config: Config, claim: Claim | None, callbacks: Callback | Sequence[Callback]
+) -> Sequence[Callback]:
+    if config.tensorboard:
+        require("tensorboard", "tensorboard")
+        if claim is None:
+            raise InputError("TensorBoard's files need a folder to go to. Give out as well.")
+    listed: Any = callbacks if isinstance(callbacks, list | tuple) else [callbacks]
+    if not all(map(callable, listed)):
+        raise InputError("callbacks must be functions that take an unshaken.Epoch.")
+    return listed
+
+
+def _sort(trust: bool, **arguments: Any) -> tuple[dict[str, Any], Objects]:
     """Names, which a config can hold, apart from Python objects, which it cannot."""
     names, objects = {}, {}
     for key, value in arguments.items():
@@ -137,4 +198,4 @@ def _sort(**arguments: Any) -> tuple[dict[str, Any], Objects]:
             objects[key] = value
     if not isinstance(objects.get("method"), Method | None):
         raise InputError("method must be a name, or a value made by unshaken.method(name, ...).")
-    return names, Objects(**objects)
+    return names, Objects(**objects, trust=trust)

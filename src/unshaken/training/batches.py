@@ -1,38 +1,117 @@
-"""Batches from a set that lives on the device, as bytes where that loses nothing."""
+"""Batches on the device. A set that fits lives there, and a larger one is read ahead."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from unshaken.data import Images, as_floats
-from unshaken.runtime import Runtime
+from unshaken.data import Framing, Images, as_floats
+from unshaken.data.augment import AUGMENTATIONS, DRAWS, FROM_FILES
+from unshaken.data.pictures import Pictures
+from unshaken.runs.config import Phase
+from unshaken.runtime import ALONE, Runtime, Share, Team
 
-Batch = tuple[Tensor, Tensor, Tensor]
-"""Images in [0, 1], their labels, and their positions in the set."""
+RESIDENT_BYTES = 2**28  # on a CPU, where the system's file cache serves a larger set as quickly
+RESIDENT_SHARE = 0.25  # of a GPU's free memory
+READ_AHEAD = 3
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    """In [0, 1]."""
+    labels: Tensor
+    positions: Tensor
+    """In the set."""
+    share: Share
+
+
+def batch_sizes(count: int, size: int) -> list[int]:
+    whole, rest = divmod(count, size)
+    sizes = [size] * whole + [rest] * (rest > 0)
+    if rest == 1 and whole:  # BatchNorm cannot train on one image, so it joins the batch before
+        sizes[-2:] = [size + 1]
+    return sizes
 
 
 class Batches:
-    def __init__(self, images: Images, size: int, runtime: Runtime, dtype: torch.dtype) -> None:
-        self.pixels = images.packed().tensor().to(runtime.device)
+    def __init__(
+        self, images: Images, runtime: Runtime, dtype: torch.dtype, augment: str = "none"
+    ) -> None:
+        self.runtime, self.dtype, self.augment = runtime, dtype, augment
+        self.images = images = images.packed() if len(images) else images
         self.labels = images.labels.to(runtime.device)
-        self.runtime = runtime
-        self.dtype = dtype
-        whole, rest = divmod(len(images), size)
-        self.sizes = [size] * whole + [rest] * (rest > 0)
-        if rest == 1 and whole:  # BatchNorm cannot train on one image, so it joins the batch before
-            self.sizes[-2:] = [size + 1]
+        fits = (
+            len(images) and augment != FROM_FILES and images.bytes_needed <= _room(runtime.device)
+        )
+        self._resident = images.tensor(runtime.device) if fits else None
 
-    def __len__(self) -> int:
-        return len(self.sizes)
+    def in_order(self, size: int) -> Iterator[Batch]:
+        parts = torch.arange(len(self.labels)).split(size) if len(self.labels) else ()
+        for rows, pixels in self._fetched(parts, self.images.read):
+            yield self._batch(pixels, rows, ALONE.share_of(len(rows)))
 
-    def in_order(self) -> Iterator[Batch]:
-        return self._serve(torch.arange(len(self.labels)), lambda pixels: pixels)
+    def shuffled(self, seed: int, phase: Phase, team: Team, skip: int) -> Iterator[Batch]:
+        """This process's share of an epoch's batches, after the first `skip` of them.
 
-    def shuffled(self, augment: Callable[[Tensor], Tensor]) -> Iterator[Batch]:
-        return self._serve(torch.randperm(len(self.labels)), augment)
+        Order and augmentation follow from the seed alone, whatever the size of the team.
+        """
+        chance, count = torch.Generator().manual_seed(seed), len(self.labels)
+        order = torch.randperm(count, generator=chance)
+        draws = torch.rand(count, DRAWS, generator=chance)
+        sizes = batch_sizes(count, phase.batch_size or count)
+        shares = [team.share_of(size) for size in sizes[skip:]]
+        framing = Framing(size=phase.image_size) if phase.image_size else None
 
-    def _serve(self, order: Tensor, augment: Callable[[Tensor], Tensor]) -> Iterator[Batch]:
-        for index in order.to(self.runtime.device).split(self.sizes):
-            pixels = self.runtime.place(augment(self.pixels.index_select(0, index)))
-            yield as_floats(pixels, self.dtype), self.labels[index], index
+        def read(rows: Tensor) -> Tensor:
+            if self.augment != FROM_FILES:
+                return self.images.read(rows)
+            pictures = self.images.pixels
+            assert isinstance(pictures, Pictures)  # other data is refused
+            target = pictures.framing.but(size=phase.image_size or pictures.framing.size)
+            return pictures.crops(self.images.positions[rows], draws[rows], target, phase.shrink)
+
+        if self._resident is not None:
+            order = order.to(self.runtime.device)
+        parts = (rows[s.rows] for rows, s in zip(order.split(sizes)[skip:], shares, strict=True))
+        draws_on_device = draws.to(self.runtime.device)
+        for share, (rows, pixels) in zip(shares, self._fetched(parts, read), strict=True):
+            pixels = AUGMENTATIONS[self.augment](pixels, draws_on_device[rows])
+            yield self._batch(framing.batch(pixels) if framing else pixels, rows, share)
+
+    def _batch(self, pixels: Tensor, rows: Tensor, share: Share) -> Batch:
+        images = as_floats(self.runtime.place(pixels), self.dtype)
+        return Batch(images, self.labels[rows], rows, share)
+
+    def _fetched(
+        self, parts: Iterable[Tensor], read: Callable[[Tensor], Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each part's rows and pixels, on the device."""
+        device = self.runtime.device
+        if self._resident is not None:
+            for rows in parts:
+                yield (rows := rows.to(device)), self._resident.index_select(0, rows)
+            return
+        for rows, pixels in _read_ahead(parts, read):
+            yield rows.to(device), pixels.to(device)
+
+
+def _read_ahead(
+    parts: Iterable[Tensor], read: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    with ThreadPoolExecutor(1) as reader:
+        waiting = (reader.submit(lambda rows: (rows, read(rows)), rows) for rows in parts)
+        ahead = deque(job for _, job in zip(range(READ_AHEAD), waiting, strict=False))
+        for job in waiting:
+            ahead.append(job)
+            yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def _room(device: torch.device) -> float:
+    if device.type == "cuda":
+        return RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+    return RESIDENT_BYTES

@@ -3,6 +3,7 @@
 import time
 
 from unshaken.errors import InputError
+from unshaken.runtime import Team
 
 
 class Clock:
@@ -12,23 +13,29 @@ class Clock:
         self.epochs = epochs
         self.batches = batches  # per epoch
         self.step = 0
+        self.origin = (0, 0)
+        """The epoch and step since which an epoch has had this many batches."""
 
     @property
     def epoch(self) -> int:
-        return self.step // self.batches
+        return self.origin[0] + (self.step - self.origin[1]) // self.batches
 
     @property
     def batch(self) -> int:
-        return self.step % self.batches
+        return (self.step - self.origin[1]) % self.batches
+
+    def rebatch(self, batches: int) -> None:
+        """Between two epochs, change the length of those to come."""
+        self.origin, self.batches = (self.epoch, self.step), batches
 
     @property
     def total_steps(self) -> float:
-        return self.epochs * self.batches
+        return self.origin[1] + (self.epochs - self.origin[0]) * self.batches
 
     @property
     def progress(self) -> float:
         """The share of the run that lies before this step."""
-        return self.step / self.total_steps
+        return (self.epoch * self.batches + self.batch) / (self.epochs * self.batches)
 
     # With a single epoch, a value held per epoch would never move. It then follows the steps.
 
@@ -58,14 +65,15 @@ class Clock:
 class Countdown(Clock):
     """A run that ends at a time. Its epochs are not known ahead, so all schedules move per step."""
 
-    def __init__(self, batches: int) -> None:
+    def __init__(self, batches: int, team: Team) -> None:
         super().__init__(1, batches)
-        self._progress = self._origin = 0.0
+        self._team = team
+        self._progress = self._done = 0.0
         self._start = self._end = 0.0
 
     def run_until(self, end: float, progress: float = 0.0) -> None:
         """Spread the rest of the run from now to `end`, a reading of `time.monotonic`."""
-        self._progress = self._origin = progress
+        self._progress = self._done = progress
         self._start, self._end = time.monotonic(), end
 
     @property
@@ -79,4 +87,5 @@ class Countdown(Clock):
     def tick(self) -> None:
         super().tick()
         used = (time.monotonic() - self._start) / max(self._end - self._start, 1e-9)
-        self._progress = min(1.0, self._origin + (1 - self._origin) * used)
+        (used,) = self._team.highest(used)  # all must take the same steps
+        self._progress = min(1.0, self._done + (1 - self._done) * used)

@@ -1,16 +1,21 @@
 """Per-epoch figures, read off passes that happen anyway and summed on the device."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from unshaken.runtime import Team
 
 BIN_WIDTH = 0.5
 BIN_STARTS = tuple(BIN_WIDTH * i for i in range(11))  # ranges of cross-entropy; the last is open
 
 
 class Diagnostics:
-    def __init__(self) -> None:
-        self.previous: dict[str, float] = {}
+    def __init__(self, previous: dict[str, float] | None = None) -> None:
+        self.previous = previous or {}
         """The last finished epoch's figures."""
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, int] = {}
@@ -34,7 +39,20 @@ class Diagnostics:
     def diverged(self) -> bool:
         return "loss" in self._sums and not self._sums["loss"].isfinite().item()
 
-    def close_epoch(self) -> dict[str, float]:
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": {k: v.cpu() for k, v in self._sums.items()}, "counts": self._counts}
+
+    def restore(self, states: Iterable[dict[str, Any]], device: torch.device) -> None:
+        """Become the sum of these."""
+        self._sums, self._counts = {}, {}
+        for state in states:
+            for name, value in state["sums"].items():
+                self._add(name, value.to(device))
+            for name, count in state["counts"].items():
+                self._counts[name] = self._counts.get(name, 0) + count
+
+    def close_epoch(self, team: Team) -> dict[str, float]:
+        self.restore(team.collect(self.state_dict()), torch.device("cpu"))
         figures = {name: self._sums[name].item() / count for name, count in self._counts.items()}
         counts = self._sums["bin_counts"]
         columns = {
@@ -48,4 +66,6 @@ class Diagnostics:
         return figures
 
     def _add(self, name: str, value: Tensor) -> None:
-        self._sums[name] = self._sums[name] + value if name in self._sums else value
+        self._sums[name] = (
+            self._sums[name].to(value.device) + value if name in self._sums else value
+        )

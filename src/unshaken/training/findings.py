@@ -9,13 +9,13 @@ NOISE = 0.15  # a smaller fall may be chance, on a few validation images
 def training_findings(
     plan: Plan, history: list[dict[str, float]], best: Best, stopped_early: bool
 ) -> list[str]:
-    findings = []
+    findings = list(plan.facts.findings)
     if plan.config.select_on == "test":
         findings.append(
             "Selected on test data: the test images chose this checkpoint, so figures measured on "
             "them are optimistic."
         )
-    if best.one_class:
+    if history and best.one_class:
         findings.append(
             "Training failed: after every epoch, the model predicted nearly one class. "
             "Lower eps or the learning rate, or train for longer."
@@ -24,7 +24,7 @@ def training_findings(
         findings.append(
             f"Stopped early: a training batch lost its robustness after epoch {len(history)}."
         )
-    if plan.method.attack and (epoch := _collapse(history, best)):
+    if history and plan.method.attack and (epoch := _collapse(history, best)):
         findings.append(
             f"Collapsed: in epoch {epoch}, the model lost its robustness on the validation images. "
             f"The best weights, from epoch {best.epoch}, are delivered. The fast method guards "

@@ -1,24 +1,30 @@
-"""The training loop: epochs, validation, and checkpoints."""
+"""The training loop: epochs, validation, and when to save."""
 
 import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import nn
 
-from unshaken.data.augment import AUGMENTATIONS
-from unshaken.errors import InputError, TrainingError
+from unshaken.errors import DivergedError, Interrupted, TrainingError
 from unshaken.models import parameter_type
 from unshaken.progress import Display, Tick, duration
-from unshaken.runs import Config, Facts, RunFolder, files
-from unshaken.runtime import Network, Runtime, duplicate, isolated, random_state, set_random_state
-from unshaken.training.batches import Batches
+from unshaken.runs import Config, RunFolder, files
+from unshaken.runtime import ALONE, Network, Runtime, Team, duplicate, isolated, reseed
+from unshaken.runtime.isolation import seed_for
+from unshaken.runtime.memory import advising_on_memory
+from unshaken.runtime.signals import Pending, deferring_signals
+from unshaken.runtime.team import LostContactError
+from unshaken.training.batches import Batches, batch_sizes
+from unshaken.training.checkpoints import Record, how_to_continue
 from unshaken.training.clock import Countdown
-from unshaken.training.findings import training_findings
 from unshaken.training.parts import Selection
 from unshaken.training.plan import Plan
 from unshaken.training.trainer import Trainer
-from unshaken.training.validation import Best, Score, validate
+from unshaken.training.validation import Score, validate
+from unshaken.training.watching import Callback, Epoch, tensorboard
 
 EARLY_STOP_PROBE = Selection(attack="pgd", steps=5)
 EPOCH_LINE = (
@@ -42,154 +48,186 @@ class Run:
 
 class Loop:
     def __init__(
-        self, plan: Plan, folder: RunFolder | None, display: Display, start: float
+        self, plan: Plan, display: Display, start: float, callbacks: Sequence[Callback] = ()
     ) -> None:
-        self.plan, self.folder, self.display = plan, folder, display
-        self.start = start  # of the call, by time.monotonic
-        method, dtype = plan.method, parameter_type(plan.model)
-        self.batches = Batches(plan.training, method.batch_size, plan.runtime, dtype)
-        self.held_out = Batches(plan.validation, 2 * method.batch_size, plan.runtime, dtype)
+        self.plan, self.team, self.display, self.callbacks = plan, plan.team, display, callbacks
+        runtime, dtype = plan.runtime, parameter_type(plan.model)
+        if self.team.size > 1:  # the user's own code may have initialised each copy differently
+            plan.model.load_state_dict(
+                self.team.led(lambda: files.snapshot(plan.model.state_dict()))
+            )
+        self.batches = Batches(plan.training, runtime, dtype, str(plan.config.augment))
+        ours = plan.validation.select(self.team.part_of(len(plan.validation)))
+        self.held_out = Batches(ours, runtime, dtype)
+        local_batch = max(1, plan.method.batch_size // self.team.size)
+        self.validation_batch = runtime.micro_batch_size or 2 * local_batch
         self.trainer = Trainer(
             plan.model,
-            method,
+            plan.method,
             eps=plan.threat.eps,
             norm=plan.threat.norm,
-            batches=len(self.batches),
+            batches=self._batches_at(0),
             images=len(plan.training),
-            runtime=plan.runtime,
+            runtime=runtime,
+            team=self.team,
         )
         if plan.config.minutes:
-            self.trainer.clock = Countdown(len(self.batches))
-        # By whether they are the live weights beside an average. The first is delivered.
-        self.networks = {False: self.trainer.delivered}
-        if method.averaging:
-            self.networks[True] = self.trainer.network
-        self.best = {live: Best() for live in self.networks}
-        self.history: list[dict[str, float]] = []
-        self.stopped_early = False
-        self._written: dict[bool, int] = {}
+            self.trainer.clock = Countdown(self._batches_at(0), self.team)
+        self.record = Record(plan, self.trainer, start)
+        self.folder: RunFolder | None = None
+        self._pending, self._saved_at = Pending(), start
+        self._charts: Callable[[dict[str, float]], None] = lambda _: None
 
-    def run(self) -> Run:
-        progress = self._restore() if self.folder and self.folder.state.exists() else 0.0
-        clock = self.trainer.clock
-        if isinstance(clock, Countdown):
-            clock.run_until(self._deadline(), progress)
+    def run(self, folder: RunFolder | None) -> Run:
+        self.folder, clock = folder, self.trainer.clock
+        largest = self.plan.runtime.micro_batch_size or self.validation_batch // 2
+        advice = (
+            f"Set micro_batch_size to {max(2, largest // 2)} or less, which keeps the batch size."
+        )
         try:
-            with self.display.task("Training", clock.progress) as advance:
-                while not clock.finished and not self.stopped_early:
+            with advising_on_memory(advice), ExitStack() as stack:
+                self._pending = stack.enter_context(deferring_signals(folder is not None))
+                self._begin(stack)
+                advance = stack.enter_context(self.display.task("Training", clock.progress))
+                while not clock.finished and not self.record.stopped_early:
                     self._train_epoch(advance)
                     self._close_epoch()
-        except TrainingError as error:
-            raise self._with_what_was_kept(error) from None
-        if self.folder:
-            self.folder.write_facts(self._facts(finished=True))
-            self.folder.state.unlink(missing_ok=True)
+                if folder:
+                    self.record.finish(folder)
+                self._heed_signals()
+        except (TrainingError, OSError) as error:
+            raise self._with_what_was_kept(error) from error.__cause__
         return self._result()
 
+    def _begin(self, stack: ExitStack) -> None:
+        clock, folder = self.trainer.clock, self.folder
+        done = self.record.restore(folder) if folder else None
+        if done is None:
+            self._save(epoch_is_new=False)  # so that resuming never needs the starting weights
+        elif clock.step:
+            self.display.say(f"Continuing from step {clock.batch} of epoch {clock.epoch + 1}.")
+        if folder and self.plan.config.tensorboard and self.team.leads:
+            self._charts = stack.enter_context(tensorboard(folder.path, self.record.history))
+        if isinstance(clock, Countdown):
+            clock.run_until(self._deadline(), done or 0.0)
+
+    def _batches_at(self, position: float) -> int:
+        size = self.plan.phase(position).batch_size or 1
+        return len(batch_sizes(len(self.plan.training), size))
+
     def _train_epoch(self, advance: Tick) -> None:
-        clock = self.trainer.clock
-        for batch in self.batches.shuffled(AUGMENTATIONS[str(self.plan.config.augment)]):
+        clock, seed, record = self.trainer.clock, self.plan.config.seed, self.record
+        if clock.batch == 0:
+            record.epoch_began = clock.progress
+            clock.rebatch(self._batches_at(clock.progress))
+        order, phase = seed_for(seed, "order", clock.epoch), self.plan.phase(record.epoch_began)
+        for batch in self.batches.shuffled(order, phase, self.team, skip=clock.batch):
+            reseed(seed_for(seed, clock.step, self.team.rank), self.plan.runtime.device)
             self.trainer.step(*batch)
             advance(clock.progress)
-            if clock.finished:
+            if clock.finished or clock.batch == 0:
                 return
+            if self.folder:
+                self._pause_if_due()
 
     def _close_epoch(self) -> None:
-        figures, selection = self.trainer.history[-1], self.plan.method.selection
+        record, figures, selection = (
+            self.record,
+            self.trainer.history[-1],
+            self.plan.method.selection,
+        )
         epoch = int(figures["epoch"])
         row: dict[str, float] = {"epoch": epoch}
         if selection.stop_on_drop is not None:
-            row["probe_robust_accuracy"] = probe = self._probe()
-            before = self.history[-1]["probe_robust_accuracy"] if self.history else 0
+            row["probe_robust_accuracy"] = probe = self.team.led(self._probe)
+            before = record.history[-1]["probe_robust_accuracy"] if record.history else 0
             if before - probe > selection.stop_on_drop:
-                self.stopped_early = True  # the previous epoch stays the last one
+                record.stopped_early = True  # the previous epoch stays the last one
                 return
-        for live, network in self.networks.items():
-            score = self._validate(network, self.held_out, selection)
-            self.best[live].consider(epoch, score, network, selection)
+        for live, network in record.networks.items():
+            score = self._validate(network, self.held_out, selection, self.team)
+            record.best[live].consider(epoch, score, network, selection)
             prefix = "live_val" if live else "val"
             row |= {
                 f"{prefix}_clean_accuracy": score.clean,
                 f"{prefix}_robust_accuracy": score.robust,
             }
-        row |= figures | {"seconds": round(time.monotonic() - self.start, 3)}
-        self.history.append(row)
-        if self.folder:
-            self._save(self.folder)
+        record.history.append(row := row | figures | {"seconds": record.seconds})
+        self._save(epoch_is_new=True)
         self.display.say(EPOCH_LINE.format(**row, time=duration(row["seconds"])))
+        self.team.led(lambda: self._announce(row))
+        self._heed_signals()
 
-    def _validate(self, network: Network, batches: Batches, selection: Selection) -> Score:
+    def _announce(self, row: dict[str, float]) -> None:
+        self._charts(row)
+        for callback in self.callbacks:
+            latest = self._plain_copy(self.trainer.delivered.module)
+            callback(Epoch(dict(row), latest, self.folder.path if self.folder else None))
+
+    def _validate(self, network: Network, images: Batches, how: Selection, team: Team) -> Score:
         # The same noise every epoch, so that a change in the score comes from the weights.
         with isolated(self.plan.config.seed, self.plan.runtime.device):
-            return validate(network, batches, self.plan.threat, selection)
+            batches = images.in_order(self.validation_batch)
+            return validate(network, batches, self.plan.threat, how, team)
 
     def _probe(self) -> float:
-        size, runtime = self.plan.method.batch_size, self.plan.runtime
-        batch = Batches(self.plan.training.first(size), size, runtime, self.batches.dtype)
-        return self._validate(self.trainer.network, batch, EARLY_STOP_PROBE).robust
+        images = self.plan.training.limited(self.plan.method.batch_size)
+        batch = Batches(images, self.plan.runtime, self.batches.dtype)
+        return self._validate(self.trainer.network, batch, EARLY_STOP_PROBE, ALONE).robust
 
     def _deadline(self) -> float:
         """When steps must end, to leave time for the last validation."""
-        before = time.monotonic()
-        size, runtime = self.held_out.sizes[0], self.plan.runtime
-        batch = Batches(self.plan.validation.first(size), size, runtime, self.batches.dtype)
-        self._validate(self.trainer.network, batch, self.plan.method.selection)
-        reserve = (time.monotonic() - before) * len(self.held_out) * len(self.networks)
-        return self.start + 60 * (self.plan.config.minutes or 0) - reserve
+        before, images = time.monotonic(), self.plan.validation.limited(self.validation_batch)
+        batch = Batches(images, self.plan.runtime, self.batches.dtype)
+        self._validate(self.trainer.network, batch, self.plan.method.selection, ALONE)
+        rounds = len(self.held_out.labels) / len(images) * len(self.record.networks)
+        reserve = (time.monotonic() - before) * rounds
+        return self.record.start + 60 * (self.plan.config.minutes or 0) - reserve
 
-    def _save(self, folder: RunFolder) -> None:
-        """The state goes last: until it is whole, a resumed run repeats this epoch."""
-        for live, network in self.networks.items():
-            files.write_tensors(folder.weights("last", live), network.module.state_dict())
-            best = self.best[live]
-            if best.weights and self._written.get(live) != best.epoch:
-                files.write_tensors(folder.weights("best", live), best.weights)
-                self._written[live] = best.epoch
-        folder.write_history(self.history)
-        folder.write_facts(self._facts(finished=False))
-        state = {
-            "trainer": self.trainer.state_dict(),
-            "best": [vars(best) for best in self.best.values()],
-            "history": self.history,
-            "progress": self.trainer.clock.progress,
-            "random": random_state(self.plan.runtime.device),
-        }
-        files.write_tree(folder.state, state)
+    def _save(self, epoch_is_new: bool) -> None:
+        if self.folder:
+            self.record.save(self.folder, epoch_is_new)
+            self._saved_at = time.monotonic()
 
-    def _restore(self) -> float:
+    def _pause_if_due(self) -> None:
+        """Within an epoch. All processes must decide alike."""
+        overdue = time.monotonic() - self._saved_at > 60 * self.plan.config.checkpoint_minutes
+        signal, due = self.team.highest(self._pending.signal, overdue)
+        if signal or due:
+            self._save(epoch_is_new=False)
+        if signal:
+            raise self._interruption(signal)
+
+    def _heed_signals(self) -> None:
+        """Just after a save."""
+        (signal,) = self.team.highest(self._pending.signal)
+        if signal:
+            raise self._interruption(signal)
+
+    def _interruption(self, signal: float) -> Interrupted:
+        return Interrupted(f"Stopped, and saved. {self._way_on()}", int(signal))
+
+    def _way_on(self) -> str:
         assert self.folder is not None
-        state = files.read_tree(self.folder.state)
-        try:
-            self.trainer.load_state_dict(state["trainer"])
-        except RuntimeError:
-            raise InputError(
-                f"The weights in {self.folder.path} do not fit this model. Pass the run's network."
-            ) from None
-        self.best = {
-            live: Best(**kept) for live, kept in zip(self.best, state["best"], strict=True)
-        }
-        self.history = state["history"]
-        self.start -= self.history[-1]["seconds"]
-        set_random_state(state["random"], self.plan.runtime.device)
-        self.display.say(f"Continuing after epoch {len(self.history)}.")
-        return state["progress"]
+        return how_to_continue(self.folder.path, self.plan.config, self.team)
 
-    def _facts(self, finished: bool) -> Facts:
-        best = self.best[False]
-        findings = training_findings(self.plan, self.history, best, self.stopped_early)
-        return self.plan.facts.but(best_epoch=best.epoch, findings=findings, finished=finished)
+    def _plain_copy(self, model: nn.Module) -> nn.Module:
+        copy = Runtime(self.plan.runtime.device).arrange(duplicate(model))
+        return self.plan.facts.intake.attach(copy.eval())
 
     def _result(self) -> Run:
-        best = self.best[False]
-        model = Runtime(self.plan.runtime.device).arrange(duplicate(self.plan.model))
+        best, model = self.record.best[False], self._plain_copy(self.plan.model)
         model.load_state_dict(best.weights or {})
-        findings = list(self._facts(finished=True).findings)
+        findings = list(self.record.facts(finished=True).findings)
         path = self.folder.path if self.folder else None
-        return Run(model.eval(), self.history, self.plan.config, best.epoch, findings, path)
+        return Run(model, self.record.history, self.plan.config, best.epoch, findings, path)
 
-    def _with_what_was_kept(self, error: TrainingError) -> TrainingError:
-        if not self.history:
-            return TrainingError(f"{error} No epoch had finished.")
+    def _with_what_was_kept(self, error: Exception) -> TrainingError:
+        epochs = len(self.record.history)
+        run = self._result() if epochs else None
+        if self.folder and not isinstance(error, DivergedError):
+            kind = LostContactError if isinstance(error, LostContactError) else TrainingError
+            return kind(f"{error} The last checkpoint is intact. {self._way_on()}", run)
         where = self.folder.path if self.folder else "this error's `run`"
-        kept = f"The run up to epoch {len(self.history)} is kept in {where}."
-        return TrainingError(f"{error} {kept}", self._result())
+        kept = f"The run up to epoch {epochs} is kept in {where}."
+        return TrainingError(f"{error} {kept if epochs else 'No epoch had finished.'}", run)

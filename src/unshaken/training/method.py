@@ -6,7 +6,8 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from unshaken.errors import InputError
-from unshaken.settings import Count, Positive, Settings
+from unshaken.settings import Count, Positive, Settings, Share
+from unshaken.training.crossing import BoundaryIterate
 from unshaken.training.parts.adversaries import Adversary, Guidance, Hybrid, Pgd, TwoStep
 from unshaken.training.parts.averaging import Averaging
 from unshaken.training.parts.optimisers import Optimiser, Sgd
@@ -24,6 +25,10 @@ class Method(Settings):
     loss: Annotated[tuple[Term, ...], Field(min_length=1)]
     overshoot: Positive = 1.0
     """Training attacks get this multiple of eps. Validation and the verdict use eps itself."""
+    warmup: Share = 0.0
+    """The share of the run over which the training budget grows from zero."""
+    boundary: BoundaryIterate = "first-wrong"
+    """Which of the attack's iterates is an image's boundary example."""
     watchdog: Watchdog | None = None
     perturbation: Perturbation | None = None
     averaging: Averaging | None = None

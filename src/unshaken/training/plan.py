@@ -1,37 +1,43 @@
 """Check a request and settle every default, before any training."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unshaken import models
-from unshaken.data import Images, Source, as_floats, open_data
-from unshaken.data.augment import AUGMENTATIONS, usual_augmentation
-from unshaken.data.holdout import hold_out, usual_validation_size
+from unshaken.data import Framing, Images, Source, as_floats, loaded, open_data
+from unshaken.data.augment import AUGMENTATIONS, FROM_FILES, usual_augmentation
 from unshaken.errors import InputError, choose
-from unshaken.runs import Config, Facts, RunFolder, is_run
-from unshaken.runs.config import FROM_PYTHON
+from unshaken.models import Design, Intake, hubs
+from unshaken.models.design import in_catalogue, is_pretrained
+from unshaken.models.inspection import activation_bytes
+from unshaken.progress import Display
+from unshaken.runs import Config, Facts
+from unshaken.runs.config import FORMAT, FROM_PYTHON, Phase
 from unshaken.runs.folder import versions
-from unshaken.runs.loading import built_in_model, open_model
-from unshaken.runtime import Runtime
+from unshaken.runtime import Runtime, Team, duplicate
+from unshaken.runtime.memory import host_memory
 from unshaken.threat import Threat
-from unshaken.training import presets
+from unshaken.training.defaults import method_of, saved_parts, with_run_resolved
 from unshaken.training.method import Method
+from unshaken.training.splits import split
 
-FLAT = ("epochs", "batch_size", "lr")  # settings of a method that a config holds at its top level
+TEST_SHARE = 0.1  # held out for the verdict when the data has no test split
 
 
 @dataclass(frozen=True)
 class Objects:
-    """Python objects, which stand in for the names in a config."""
+    """What a config cannot hold: Python objects in place of its names, and the user's trust."""
 
     model: nn.Module | None = None
     data: Any = None
     val: Any = None
     method: Method | None = None
+    trust: bool = False
+    verdict_follows: bool = False
+    """The caller goes on to evaluate the run, so some images must be kept for that."""
 
 
 @dataclass(frozen=True)
@@ -42,95 +48,146 @@ class Plan:
     threat: Threat
     model: nn.Module
     runtime: Runtime
+    team: Team
     training: Images
     validation: Images
 
-    def describe(self) -> str:
-        config, sizes = self.config, self.facts.sizes
-        length = f"{config.minutes:g} minutes" if config.minutes else f"{config.epochs} epochs"
-        weights = sum(parameter.numel() for parameter in self.model.parameters())
-        choosers = "TEST images" if config.select_on == "test" else "validation images"
-        return (
-            f"model   {config.model}, {weights:,} parameters\n"
-            f"data    {config.data}: {sizes['train']:,} training images, "
-            f"{sizes['val']:,} {choosers}, {self.facts.classes} classes, augment {config.augment}\n"
-            f"threat  {self.threat}\n"
-            f"method  {config.method}: {length}, batch size {config.batch_size}, "
-            f"{self.method.optimiser.kind} at lr {config.lr:g}, seed {config.seed}\n"
-            f"device  {config.device}, {config.precision}"
-        )
+    def phase(self, position: float) -> Phase:
+        """The sizes at this share of the run."""
+        begun = [phase for phase in self.config.phases or () if phase.start <= position]
+        phase = begun[-1] if begun else Phase(start=0)
+        return phase.but(batch_size=phase.batch_size or self.method.batch_size)
 
 
-def make_plan(config: Config, objects: Objects, device: torch.device) -> Plan:
+def make_plan(
+    config: Config,
+    objects: Objects,
+    device: torch.device,
+    team: Team,
+    display: Display,
+    stored: Facts | None = None,
+) -> Plan:
+    """`stored` is given for a run that has a checkpoint, which makes starting weights needless."""
     _check_objects_are_given(config, objects)
-    method = _method(config, objects.method)
+    light = method_of(config, objects.method).light_augmentation
     source = open_data(config.data if objects.data is None else objects.data)
     threat = source.threat(config.eps, config.norm)
-    everything = source.training().packed()
-    threat.check(everything.shape)
-    augment = config.augment or usual_augmentation(everything.shape, method.light_augmentation)
-    choose("augmentation", augment, AUGMENTATIONS)
-    if len(everything.labels.unique()) < 2:
-        raise InputError("All training images have the same label. Give at least two classes.")
-    training, validation, val = _split(source, everything, config, objects.val)
+    if objects.verdict_follows and not (config.test or source.has_test_split or stored):
+        config = config.but(test=TEST_SHARE)
+    config = with_run_resolved(
+        config.but(model=None) if objects.model is not None else config, source
+    )
+    if (
+        not (stored or config.weights)
+        and objects.model is None
+        and in_catalogue(config.model or "")
+    ):
+        config = _with_usual_pipeline(config, source)
+    design = _design(config, objects, stored)
+    intake = stored.intake if stored else design.intake if design else Intake()
+    source = intake.frame(source, config.image_size, design.channels if design else None)
 
-    config = _with_model_named(config, objects, everything, device)
-    given = str(config.model) if objects.model is None else objects.model
-    model = open_model(given, everything.shape, int(everything.labels.max()) + 1, config.activation)
-    if config.weights:
-        models.load_weights(model, config.weights)
+    def load(images: Images, keep: bool) -> Images:
+        return loaded(images, display, team, keep)
+
+    everything = source.training()
+    threat.check(everything.shape)
+    augment = config.augment or source.usual.get("augment")
+    choose(
+        "augmentation",
+        augment := augment or usual_augmentation(everything.shape, light),
+        AUGMENTATIONS,
+    )
+    if augment == FROM_FILES and not source.own_framing:
+        raise InputError(f"{FROM_FILES} cuts from picture files. For arrays, use crop-flip.")
+    splits = split(
+        source, load(everything, augment != FROM_FILES).packed(), config, objects.val, load
+    )
+
+    shape, names = everything.shape, everything.class_names
+    if design is None:
+        config = config.but(model=models.usual_model(shape, device))
+        design = _design(config, objects, stored)
+    assert design is not None
+    model = design.for_training(shape, len(names) if names else int(everything.labels.max()) + 1)
     dtype = models.parameter_type(model)
-    example = as_floats(training.pixels[:2], dtype).to(device)
+    example = as_floats(splits.training.read(slice(2)), dtype).to(device)
     classes = models.count_classes(model.to(device, dtype), example)
     models.check_attackable(model, example)
-    tests = [source.testing()] if source.has_test_split else []
-    _check_splits([everything, validation, *tests], classes)
-    hashes = {"data": everything.digest(), "val": validation.digest()}
+    splits.check(classes)
+    pretrained = is_pretrained(config.model or "", config.weights)
+    method = method_of(config, objects.method, len(splits.training) if pretrained else None)
+    validation = splits.validation.limited(method.selection.images)
+    hashes = {"data": splits.everything.digest(), "val": validation.digest()}
     hashes["model"] = models.digest(model)
     runtime = Runtime.tuned(model, example, config.precision)
+    runtime = replace(runtime, micro_batch_size=config.micro_batch_size)
 
-    settled: dict[str, Any] = dict(config) | {
-        "data": source.name or FROM_PYTHON,
-        "val": val,
-        "augment": augment,
-        "eps": threat.eps,
-        "norm": threat.norm,
-        "method": method.name,
-        "epochs": None if config.minutes else method.epochs,
-        "batch_size": method.batch_size,
-        "lr": method.lr,
-        "device": str(device),
-        "precision": runtime.precision,
-        "parts": method.model_dump(mode="json", exclude={"name", *FLAT}),
-    }
+    settled: dict[str, Any] = (
+        dict(config)
+        | dict(design.scaling)
+        | {
+            "format": FORMAT,
+            "model": config.model or FROM_PYTHON,
+            "activation": design.usual_activation,
+            "data": source.name or FROM_PYTHON,
+            "image_size": source.framing and source.framing.size,
+            "val": splits.val,
+            "augment": augment,
+            "eps": threat.eps,
+            "norm": threat.norm,
+            "method": method.name,
+            "epochs": None if config.minutes else method.epochs,
+            "batch_size": method.batch_size,
+            "lr": method.lr,
+            "device": str(device) if team.size == 1 else device.type,
+            "precision": runtime.precision,
+            "parts": saved_parts(method),
+        }
+    )
     facts = Facts(
-        image_shape=everything.shape,
+        image_shape=shape,
         classes=classes,
-        class_names=source.class_names,
-        sizes={"train": len(training), "val": len(validation)},
+        class_names=names,
+        sizes={"train": len(splits.training), "val": len(validation)},
         hashes=hashes,
         versions=versions(),
+        framing=source.framing,
+        blueprint=design.blueprint
+        or (design.card.blueprint if design.from_hub and not stored else None),
+        findings=splits.findings,
     )
-    return Plan(Config(**settled), facts, method, threat, model, runtime, training, validation)
+    plan = Plan(
+        Config(**settled), facts, method, threat, model, runtime, team, splits.training, validation
+    )
+    _check_sizes(plan, example)
+    return plan
 
 
-def _check_splits(splits: list[Images], classes: int) -> None:
-    for images in splits:
-        images.check_labels(classes)
-        if images.shape != splits[0].shape:
-            raise InputError(
-                f"The training images have shape {splits[0].shape}, but the validation or test "
-                f"images have {images.shape}. Resize them to one size."
-            )
+def _design(config: Config, objects: Objects, stored: Facts | None) -> Design | None:
+    model = config.model if objects.model is None else objects.model
+    if model is None:
+        return None
+    if stored and isinstance(model, str) and hubs.names_hub(model):
+        model = model.removesuffix(hubs.UNTRAINED) + hubs.UNTRAINED
+    return Design(
+        duplicate(model) if isinstance(model, nn.Module) else model,
+        None if stored else config.weights,
+        config.activation,
+        config.mean,
+        config.std,
+        objects.trust,
+        stored.blueprint if stored else None,
+    )
 
 
-def _method(config: Config, given: Method | None) -> Method:
-    flat = {key: value for key in FLAT if (value := getattr(config, key)) is not None}
-    if given is not None:
-        return given.but(**flat)
-    if config.method not in presets.PRESETS and {"attack", "loss", "schedule"} <= set(config.parts):
-        return presets.method("at").but(**config.parts | flat | {"name": config.method})
-    return presets.method(config.method).but(**{str(k): v for k, v in config.parts.items()} | flat)
+def _with_usual_pipeline(config: Config, source: Source) -> Config:
+    """What a named set prescribes for a network that is trained from scratch."""
+    usual = {key: source.usual.get(key) for key in ("mean", "std") if getattr(config, key) is None}
+    if config.phases is None and not config.image_size and "phases" in source.usual:
+        chosen = {"batch_size": None} if config.batch_size else {}
+        usual["phases"] = [phase | chosen for phase in source.usual["phases"]]
+    return config.but(**usual)
 
 
 def _check_objects_are_given(config: Config, objects: Objects) -> None:
@@ -139,48 +196,21 @@ def _check_objects_are_given(config: Config, objects: Objects) -> None:
             raise InputError(f"This run's {key} was a Python object. Pass it again as {key}.")
 
 
-def _with_model_named(
-    config: Config, objects: Objects, images: Images, device: torch.device
-) -> Config:
-    """A run folder stands for its own network and its best weights."""
-    name = config.model or models.usual_model(images.shape, device)
-    if objects.model is not None:
-        name = FROM_PYTHON
-    elif name not in models.ARCHITECTURES and is_run(name):
-        run = RunFolder(name)
-        origin, weights = run.config(), config.weights or str(run.weights("best"))
-        name = built_in_model(run, origin)
-        config = config.but(activation=origin.activation, weights=weights)
-    built_in = name != FROM_PYTHON and not models.names_code(name)
-    if config.activation and not built_in:
-        raise InputError("activation applies only to the named networks. Leave it out.")
-    return config.but(
-        model=models.portable_name(name),
-        activation=(config.activation or "relu") if built_in else None,
-        weights=config.weights and str(Path(config.weights).resolve()),
-    )
-
-
-def _split(
-    source: Source, images: Images, config: Config, given: Any
-) -> tuple[Images, Images, float | str | None]:
-    """The images to train on, those to validate on, and how a config names the latter."""
-    if config.test:
-        if source.has_test_split:
-            raise InputError(f"{source.name} has its own test split, so leave `test` out.")
-        images, _ = hold_out(images, config.test)
-    if config.select_on == "test":
-        if not source.has_test_split:
-            raise InputError('select_on="test" needs data with a test split. Leave it out.')
-        return images, source.testing(), None
-    if given is not None or isinstance(config.val, str):
-        val = open_data(config.val if given is None else given)
-        if val.name is not None and val.name == source.name:
+def _check_sizes(plan: Plan, example: Tensor) -> None:
+    """The system would kill a process that outgrows memory, and leave no advice behind."""
+    for start in {0.0, *(phase.start for phase in plan.config.phases or ())}:
+        phase, images = plan.phase(start), example
+        if phase.image_size:
+            images = Framing(size=phase.image_size).batch(example)
+            models.count_classes(plan.model, images)
+        if example.device.type != "cpu":
+            continue
+        count = min(phase.batch_size or 1, len(plan.training)) / plan.team.size
+        count = min(count, plan.config.micro_batch_size or count)
+        each = activation_bytes(plan.model, images, plan.runtime) * len(plan.method.views)
+        if each * count > (room := host_memory() / plan.team.on_this_machine):
             raise InputError(
-                "val names the training data. Leave it out, or give a number of images to hold out."
+                f"A batch needs about {each * count / 2**30:.0f} GiB, and there are "
+                f"{room / 2**30:.0f}. Set micro_batch_size to {max(2, int(room / each / 3))} or "
+                "less, which keeps the batch size, or lower image_size."
             )
-        return images, val.splits.get("val", val.testing)(), val.name or FROM_PYTHON
-    if config.val is None and {"val", "test"} <= source.splits.keys():
-        return images, source.splits["val"](), None
-    size = config.val or usual_validation_size(len(images))
-    return *hold_out(images, size), size

@@ -6,7 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from unshaken.errors import InputError
-from unshaken.runtime import Network
+from unshaken.runtime import Network, Share
 from unshaken.threat import Threat
 from unshaken.training.clock import Clock
 from unshaken.training.diagnostics import Diagnostics
@@ -26,6 +26,8 @@ class Step:
     labels: Tensor
     index: Tensor | None
     """Each image's position in the training set."""
+    share: Share
+    """Which rows of the batch this process has. Alone, it has them all."""
     images: dict[View, Tensor]
     """The clean batch and, once the attack has run, its adversarial and boundary versions."""
     targets: dict[View, Tensor] = field(default_factory=dict)

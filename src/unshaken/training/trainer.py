@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from unshaken.data.arrays import read_pixels
-from unshaken.errors import InputError, TrainingError
-from unshaken.runtime import Network, Runtime
+from unshaken.errors import DivergedError, InputError
+from unshaken.runtime import ALONE, Network, Runtime, Share, Team
 from unshaken.threat import Threat
 from unshaken.training import presets
 from unshaken.training.clock import Clock
@@ -45,12 +45,13 @@ class Trainer:
         epochs: int | None = None,
         images: int = 0,
         runtime: Runtime | None = None,
+        team: Team = ALONE,
     ) -> None:
         self.method = method = presets.method(method, **({"epochs": epochs} if epochs else {}))
         threat = Threat.parse(eps, norm)
         self.threat = Threat(threat.eps * method.overshoot, threat.norm)
         _check(model, method, batches, images)
-        self.images = images
+        self.images, self.team = images, team
         self.clock = Clock(method.epochs, batches)
         self.network = Network(model, runtime or Runtime(next(model.parameters()).device))
         self.optimiser = method.optimiser.build(self.network, method.lr)
@@ -79,29 +80,41 @@ class Trainer:
         """The method's result, in eval mode: the averaged weights if it keeps them."""
         return self.delivered.module.eval()
 
-    def step(self, images: Tensor, labels: Tensor, index: Tensor | None = None) -> Tensor:
+    def step(
+        self,
+        images: Tensor,
+        labels: Tensor,
+        index: Tensor | None = None,
+        share: Share | None = None,
+    ) -> Tensor:
         """Train on a batch with the method's own optimiser and schedule. Returns the loss."""
         self._follow_schedule()
-        with self.loss(images, labels, index) as loss:
+        with self.loss(images, labels, index, share) as loss:
             self.optimiser.zero_grad()
             loss.backward()
+            if share and share.team.size > 1:
+                share.average([*self._gradients(), *self.network.statistics])
             self.optimiser.step()
         return loss.detach()
 
     @contextmanager
-    def loss(self, images: Tensor, labels: Tensor, index: Tensor | None = None) -> Iterator[Tensor]:
+    def loss(
+        self,
+        images: Tensor,
+        labels: Tensor,
+        index: Tensor | None = None,
+        share: Share | None = None,
+    ) -> Iterator[Tensor]:
         """The method's loss, for your own optimiser. Call `backward` and step inside the block."""
         self.clock.check_running()
         if self.clock.step == 0:
             _check_batch(images)
+        share = share or ALONE.share_of(len(labels))
+        diagnostics = self.diagnostics if share.count else Diagnostics(self.diagnostics.previous)
+        grown = min(1.0, self.clock.progress / self.method.warmup) if self.method.warmup else 1
+        threat = Threat(self.threat.eps * grown, self.threat.norm)
         step = Step(
-            self.network,
-            self.threat,
-            self.clock,
-            self.diagnostics,
-            labels,
-            index,
-            {"clean": images},
+            self.network, threat, self.clock, diagnostics, labels, index, share, {"clean": images}
         )
         self._make_examples(step)
         perturbation = self.method.perturbation
@@ -109,8 +122,8 @@ class Trainer:
             perturbation.applied(step, self._weights, self._sum) if perturbation else nullcontext()
         ):
             loss = self._sum(step)
-            self.diagnostics.record("loss", loss, weight=len(labels))
-            self.diagnostics.record_fit(step.logits(self._views[0]), labels)
+            step.diagnostics.record("loss", loss, weight=len(labels))
+            step.diagnostics.record_fit(step.logits(self._views[0]), labels)
             yield loss
         for average in self.averages.values():
             average.update(self.clock)
@@ -127,7 +140,7 @@ class Trainer:
             ensembling.remember(step, "clean", self.tables, self.images)
         if method.attack is None:
             return
-        crossing = Crossing(step.labels, keep_points="boundary" in self._views)
+        crossing = Crossing(step.labels, method.boundary if "boundary" in self._views else None)
         average = self.averages.get(getattr(method.attack, "first_on", "live"))
         guide = average.network if average else None
         assault = Assault(
@@ -137,9 +150,9 @@ class Trainer:
         step.images["adversarial"] = attack(assault)
         if self.watch and self.watch.due(step) and self.watch.audit(step):
             self.optimiser.state.clear()  # its momentum leads back into the collapse
-        self.diagnostics.record("crossed_share", ~crossing.holding)
-        self.diagnostics.record("crossing_step", crossing.step)
-        if crossing.keep_points:
+        step.diagnostics.record("crossed_share", ~crossing.holding)
+        step.diagnostics.record("crossing_step", crossing.step)
+        if crossing.keep:
             step.images["boundary"] = crossing.examples(step.images["adversarial"])
             if ensembling:
                 ensembling.remember(step, "boundary", self.tables, self.images)
@@ -148,6 +161,13 @@ class Trainer:
         for view in self._views:  # the order shows in BatchNorm's running statistics
             step.logits(view)
         return torch.as_tensor(sum(term(step) for term in self.method.loss))
+
+    def _gradients(self) -> Iterator[Tensor]:
+        """Zero for a weight that this process's images did not reach, as another's may have."""
+        for weight in self.network.module.parameters():
+            if weight.requires_grad:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                yield weight.grad
 
     def _follow_schedule(self) -> None:
         schedule, momentum = self.method.schedule, getattr(self.method.optimiser, "momentum", None)
@@ -163,14 +183,16 @@ class Trainer:
         clock.tick()
         epoch_over = clock.batch == 0 or clock.finished
         due = epoch_over or clock.step % STEPS_BETWEEN_CHECKS == 0
-        if due and (self.diagnostics.diverged() or not self._weights_are_finite()):
-            raise TrainingError(
+        if due and any(
+            self.team.highest(self.diagnostics.diverged(), not self._weights_are_finite())
+        ):
+            raise DivergedError(
                 f"Training diverged in epoch {epoch}: the loss or the weights became NaN or "
                 f"infinite. Try a learning rate below {self.method.lr:g}."
             )
         if epoch_over:
             figures = {"epoch": epoch, "lr": self.optimiser.param_groups[0]["lr"]}
-            figures |= self.diagnostics.close_epoch()
+            figures |= self.diagnostics.close_epoch(self.team)
             if self.watch:
                 figures |= {"attack_level": self.watch.level, "rollbacks": self.watch.rollbacks}
             if "two_step_share" in figures:
@@ -185,9 +207,11 @@ class Trainer:
         return bool(torch.stack(sums).isfinite().all())
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything needed to go on from the end of an epoch, the model's weights included."""
+        """Everything needed to go on from this step, the model's weights included."""
         return {
             "step": self.clock.step,
+            "epochs": {"origin": self.clock.origin, "batches": self.clock.batches},
+            "diagnostics": self.team.collect(self.diagnostics.state_dict()),
             "history": self.history,
             "model": self.network.module.state_dict(),
             "optimiser": {str(k): v for k, v in self.optimiser.state_dict()["state"].items()},
@@ -198,6 +222,11 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.clock.step = state["step"]
+        if "epochs" in state:  # format 1 was saved only between epochs, all of one length
+            self.clock.origin = tuple(state["epochs"]["origin"])
+            self.clock.batches = state["epochs"]["batches"]
+            ours = state["diagnostics"][self.team.rank :: self.team.size]  # the team may be another
+            self.diagnostics.restore(ours, self.network.runtime.device)
         self.history = list(state["history"])
         self.diagnostics.previous = self.history[-1] if self.history else {}
         self.network.module.load_state_dict(state["model"])

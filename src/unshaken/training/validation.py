@@ -1,6 +1,8 @@
 """Attack held-out images after each epoch, and keep the weights that did best."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -9,9 +11,9 @@ from unshaken import losses
 from unshaken.attacks import IFgsm, Pgd
 from unshaken.attacks.scout import Scout
 from unshaken.runs.files import snapshot
-from unshaken.runtime import Network
+from unshaken.runtime import Network, Team
 from unshaken.threat import Threat
-from unshaken.training.batches import Batches
+from unshaken.training.batches import Batch
 from unshaken.training.parts import Selection
 
 
@@ -22,19 +24,22 @@ class Score:
     one_class: bool
 
 
-def validate(network: Network, batches: Batches, threat: Threat, selection: Selection) -> Score:
+def validate(
+    network: Network, batches: Iterable[Batch], threat: Threat, selection: Selection, team: Team
+) -> Score:
     """A quick upper bound on robustness: good for ranking epochs, never a verdict."""
-    predictions, robust = [], 0
-    for images, labels, _ in batches.in_order():
+    outcomes = []
+    for images, labels, *_ in batches:
         with torch.no_grad():
-            predictions.append(network.evaluating(images).argmax(1))
-        right = predictions[-1] == labels
+            predictions = network.evaluating(images).argmax(1)
+        right, robust = predictions == labels, 0
         if right.any():
-            robust += _survivors(network, images[right], labels[right], threat, selection)
-    predicted = torch.cat(predictions)
-    clean = int((predicted == batches.labels).sum())
-    one_class = losses.nearly_one_class(predicted, batches.labels)
-    return Score(clean / len(predicted), robust / len(predicted), one_class)
+            robust = _survivors(network, images[right], labels[right], threat, selection)
+        outcomes.append((predictions.cpu(), labels.cpu(), robust))
+    guesses, truths, survivors = zip(*chain(*team.collect(outcomes)), strict=True)
+    predicted, labels = torch.cat(guesses), torch.cat(truths)
+    clean, one_class = int((predicted == labels).sum()), losses.nearly_one_class(predicted, labels)
+    return Score(clean / len(labels), sum(survivors) / len(labels), one_class)
 
 
 def _survivors(

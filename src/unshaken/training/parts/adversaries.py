@@ -1,6 +1,7 @@
 """The attacks that make training examples. Sizes are in budgets, so 0.25 means eps / 4."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Literal
 
 import torch
@@ -15,7 +16,7 @@ from unshaken.settings import Count, NonNegative, Positive, Settings, Share
 from unshaken.threat import Region
 from unshaken.training.crossing import Crossing
 from unshaken.training.parts.schedules import Cyclic, Schedule, Weight, weight_at
-from unshaken.training.parts.terms import DISTANCES, Distance, Ensembling
+from unshaken.training.parts.terms import Distance, Ensembling, distance
 from unshaken.training.step import Step
 
 
@@ -78,7 +79,9 @@ class Pgd(Settings):
         if self.objective == "cross-entropy":
             return assault.cross_entropy
         clean = assault.reference(model)
-        return lambda logits, _: assault.with_ensembling(DISTANCES["kl"](logits, clean), logits)
+        return lambda logits, _: assault.with_ensembling(
+            distance("kl", assault.step, logits, clean), logits
+        )
 
     def _start(self, region: Region) -> Tensor:
         match self.start:
@@ -127,11 +130,11 @@ class Guidance(Settings):
 
     def _first_step(self, assault: Assault, network: Network, reference: Tensor | None) -> Tensor:
         """A step of one budget, on cross-entropy alone when there is no reference."""
-        strength, distance = self._strength(assault), DISTANCES[self.distance]
+        strength, gap = self._strength(assault), partial(distance, self.distance, assault.step)
 
         def objective(logits: Tensor, _: int) -> Tensor:
             loss = assault.cross_entropy(logits)
-            return loss if reference is None else loss + strength * distance(logits, reference)
+            return loss if reference is None else loss + strength * gap(logits, reference)
 
         return assault.climb(network.evaluating, objective, assault.region.corner(self.noise))
 
@@ -201,8 +204,9 @@ class Hybrid(Guidance):
         if fall is None or usual is None:
             return False
         low, high = self.bar
+        assault.step.share.average([loss := clean_losses.mean()])
         # The one host read of any method: it decides which passes to run.
-        return clean_losses.mean().item() < (low + (high - low) * fall) * usual
+        return loss.item() < (low + (high - low) * fall) * usual
 
 
 Adversary = Annotated[Pgd | Noisy | Guided | TwoStep | Hybrid, Field(discriminator="kind")]

@@ -66,6 +66,7 @@ class Perturbation(Settings):
             loss = self._loss(step, training_loss)
             gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
             step.passes.clear()
+            step.share.average(gradients)
             with torch.no_grad():
                 torch._foreach_add_(ascent, gradients)
                 factors = [r / (n + 1e-20) for r, n in zip(radii, self._norms(ascent), strict=True)]

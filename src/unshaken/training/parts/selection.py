@@ -11,6 +11,8 @@ class Selection(Settings):
     attack: Literal["margin", "pgd", "i-fgsm"] = "margin"
     """"margin" is blurred PGD on the logit margin, which sees through a collapse."""
     steps: Count = 10
+    images: Count | None = None
+    """Attack only the first this many validation images."""
     by: Literal["robust", "clean"] = "robust"
     leeway: Share = 0.0
     """A later epoch wins unless it is further than this below the peak: less may be chance."""

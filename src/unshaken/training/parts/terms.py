@@ -16,11 +16,16 @@ from unshaken.training.parts.schedules import Weight, weight_at
 from unshaken.training.step import Step, View
 
 Distance = Literal["nuclear", "squared", "kl"]
-DISTANCES: dict[Distance, Callable[[Tensor, Tensor], Tensor]] = {
-    "nuclear": losses.nuclear_norm,
-    "squared": lambda logits, reference: losses.squared_distance(logits, reference).mean(),
-    "kl": lambda logits, reference: losses.kl_divergence(logits, reference).mean(),
-}
+
+
+def distance(kind: Distance, step: Step, logits: Tensor, reference: Tensor) -> Tensor:
+    if kind != "nuclear":
+        per_image = losses.squared_distance if kind == "squared" else losses.kl_divergence
+        return per_image(logits, reference).mean()
+    if step.share.in_whole_groups(losses.NUCLEAR_GROUP):
+        return losses.nuclear_norm(logits, reference)
+    difference = step.share.gather(logits - reference)  # a group spans several processes
+    return losses.nuclear_norm(difference, torch.zeros_like(difference))
 
 
 class CrossEntropy(Settings):
@@ -54,8 +59,8 @@ class Consistency(Settings):
         return (self.view, "clean")
 
     def __call__(self, step: Step) -> Tensor:
-        distance = DISTANCES[self.distance](step.logits(self.view), step.logits("clean"))
-        return weight_at(self.weight, step.clock) * distance
+        gap = distance(self.distance, step, step.logits(self.view), step.logits("clean"))
+        return weight_at(self.weight, step.clock) * gap
 
 
 class Mart(Settings):
@@ -102,7 +107,9 @@ class Ensembling(Settings):
         if source not in tables:
             tables[source] = probabilities.new_zeros(size, probabilities.shape[1])
         blend = tables[source][step.index].lerp(probabilities, 1 - self.decay)
-        tables[source][step.index] = blend
+        assert step.index is not None  # a Trainer refuses to go on without it
+        # Any process may meet these images next, so each keeps the whole table.
+        tables[source][step.share.gather(step.index)] = step.share.gather(blend)
         step.targets |= dict.fromkeys(served, blend / blend.sum(1, keepdim=True))
 
     def penalty(self, step: Step, view: View, logits: Tensor) -> Tensor | float:

@@ -67,17 +67,15 @@ class Watch:
 
 
 def _shortfall(step: Step) -> float:
-    model, labels = step.network.evaluating, step.labels[:AUDIT_IMAGES]
-    clean, cheap = (step.images[view][:AUDIT_IMAGES] for view in ("clean", "adversarial"))
+    count = max(2, AUDIT_IMAGES // step.share.team.size)
+    rows = slice(min(count, step.network.runtime.micro_batch_size or count))
+    model, labels = step.network.evaluating, step.labels[rows]
+    clean, cheap = (step.images[view][rows] for view in ("clean", "adversarial"))
     strong = AUDIT(model, clean, labels, step.threat)
     with torch.no_grad():
-        base, reached, possible = (
-            F.cross_entropy(
-                model(torch.cat([clean, cheap, strong])), labels.repeat(3), reduction="none"
-            )
-            .view(3, -1)
-            .mean(1)
-            .tolist()
-        )
+        logits = model(torch.cat([clean, cheap, strong]))
+        means = F.cross_entropy(logits, labels.repeat(3), reduction="none").view(3, -1).mean(1)
+    step.share.average([means])
+    base, reached, possible = means.tolist()
     # Harm too small to matter, as on an untrained network, is not worth a stronger attack.
     return (possible - reached) / max(possible - base, 0.1)

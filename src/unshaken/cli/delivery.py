@@ -1,0 +1,99 @@
+"""`export`, `predict` and `attack`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from unshaken.cli import options as o
+from unshaken.cli.options import Text, plain
+
+Pictures = Annotated[list[Path], Argument(help="Picture files, or folders of them.")]
+
+
+def export(
+    context: typer.Context,
+    target: o.Target,
+    out: Annotated[Path, Option(help="Ends in .onnx, .pt2 or .safetensors.")],
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.")] = False,
+    image_size: o.ImageSize = None,
+    weights: o.Weights = None,
+    activation: o.Activation = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    trust: o.Trust = False,
+    model: o.OwnNetwork = None,
+    which: o.Which = "best",
+    live: o.Live = False,
+    as_json: o.AsJson = False,
+) -> None:
+    """Write a model, with its class names and preprocessing, to a file that runs anywhere."""
+    from unshaken import delivery
+
+    path = delivery.export(o.candidate(context), **o.given(context, *o.OF_CANDIDATE))
+    print(json.dumps({"file": str(path)}) if as_json else f"{plain(str(path))} predicts the same.")
+
+
+def predict(
+    context: typer.Context,
+    target: o.Target,
+    images: Pictures,
+    image_size: o.ImageSize = None,
+    weights: o.Weights = None,
+    activation: o.Activation = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    trust: o.Trust = False,
+    model: o.OwnNetwork = None,
+    which: o.Which = "best",
+    live: o.Live = False,
+    device: o.Device = None,
+    as_json: o.AsJson = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Label new pictures. Each line has a file, its class and the probability."""
+    from unshaken import delivery
+
+    options = o.given(context, *o.OF_CANDIDATE)
+    answers = delivery.predict(o.candidate(context), **options, progress=not quiet)
+    lines = (f"{plain(a.file)}\t{plain(a.name)}\t{a.probability:.3f}" for a in answers)
+    print(json.dumps({"predictions": [*map(asdict, answers)]}) if as_json else "\n".join(lines))
+
+
+def attack(
+    context: typer.Context,
+    target: o.Target,
+    images: Pictures,
+    out: Annotated[Path, Option(help="A new folder for the PNG files.")] = Path("adversarial"),
+    eps: Annotated[Text, Option(help="Such as 4/255. Default: the run's.")] = None,
+    norm: o.Norm = None,
+    attack: Annotated[Text, Option(help="Such as apgd. Default: 50 steps of blurred PGD.")] = None,
+    image_size: o.ImageSize = None,
+    weights: o.Weights = None,
+    activation: o.Activation = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    trust: o.Trust = False,
+    model: o.OwnNetwork = None,
+    which: o.Which = "best",
+    live: o.Live = False,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    as_json: o.AsJson = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Write a PNG for each picture that tries to change the model's answer."""
+    from unshaken import delivery, jobs
+
+    options = o.given(context, *o.OF_CANDIDATE)
+    if attack is not None:
+        options["attack"] = jobs.attack_from_flag(attack)
+    attempts = delivery.attack_pictures(o.candidate(context), **options, progress=not quiet)
+    lines = (
+        f"{plain(a.written)}\t{plain(f'{a.before} -> {a.after}' if a.fools_model else a.before)}"
+        for a in attempts
+    )
+    print(json.dumps({"attempts": [*map(asdict, attempts)]}) if as_json else "\n".join(lines))

@@ -1,0 +1,67 @@
+"""From a picture file, as cameras and editors save them, to what a viewer would show."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from unshaken.errors import InputError
+
+MAX_PIXELS = 160_000_000
+# Pillow knows more, but some of those, such as EPS, are opened by running another program.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
+GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L")
+TOO_LARGE = f"it is over the limit of {MAX_PIXELS // 10**6} million pixels"
+
+
+class UnreadableError(InputError):
+    """Says what is wrong with a picture. The caller knows which one it is."""
+
+
+@contextmanager
+def opened(file: str | IO[bytes]) -> Iterator[Image.Image]:
+    """The picture with only its header read. Any failure in the block is put down to the file."""
+    Image.init()
+    try:
+        with Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN]) as picture:
+            if picture.width * picture.height > MAX_PIXELS:
+                raise UnreadableError(TOO_LARGE)
+            yield picture
+    except Image.DecompressionBombError:
+        raise UnreadableError(TOO_LARGE) from None
+    except UnidentifiedImageError:
+        raise UnreadableError("it is empty, or in no picture format that Pillow reads") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # each kind of damage surfaces as another exception
+        raise UnreadableError(getattr(error, "strerror", None) or str(error)) from None
+
+
+def as_shown(picture: Image.Image, least_side: int | None = None) -> Image.Image:
+    """Upright, 8 bits deep, L or RGB, and with white behind what is transparent.
+
+    A large JPEG is decoded at a fraction of its size, but no smaller than `least_side`.
+    """
+    if least_side:
+        picture.draft(None, (least_side, least_side))
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith(("I", "F")):
+        return _in_eight_bits(np.asarray(picture))
+    if picture.has_transparency_data:
+        paper = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(paper, picture.convert("RGBA"))
+    return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")
+
+
+def _in_eight_bits(values: np.ndarray) -> Image.Image:
+    """Pillow's own conversion would turn every level above 255 white."""
+    white = 1 if values.dtype.kind == "f" else 2**16 - 1
+    if not np.isfinite(values).all():
+        raise UnreadableError("it has a NaN or infinite pixel")
+    if values.min() < -1e-5 or values.max() > white + 1e-5:
+        raise UnreadableError(
+            f"its values run from {values.min():g} to {values.max():g}, not from 0 to {white}"
+        )
+    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))

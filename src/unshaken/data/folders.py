@@ -1,0 +1,105 @@
+"""List a folder of class folders, as people really keep them."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from unshaken.data.labels import tidy
+from unshaken.errors import InputError, listing
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+LITTER = {"__macosx", "@eadir", "$recycle.bin", "__pycache__", "icon\r", "license", "readme"}
+# Whatever has another suffix must open as a picture, so that none is left out unnoticed.
+SIDE_FILES = {
+    *(".db", ".ini", ".lnk", ".url", ".xmp", ".aae", ".identifier", ".cache", ".log"),
+    *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".xlsx"),
+    *(".py", ".ipynb", ".sh", ".html", ".zip", ".tar", ".gz"),
+}
+
+
+@dataclass
+class Listing:
+    """Picture files with the names of their classes."""
+
+    splits: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
+    classes: set[str] = field(default_factory=set)
+    """Of all splits, so that a class that one of them lacks does not shift its labels."""
+
+
+def list_folder(root: Path) -> Listing:
+    found, splits = Listing(), _split_folders(root)
+    if splits:
+        others = [entry for entry in _visible(root) if Path(entry) not in splits.values()]
+        if strays := [e.name for e in others if e.is_dir() and any(pictures_in(e.path))]:
+            raise InputError(
+                f"Beside its splits, {root} has pictures in {listing(strays)}. Move them into "
+                "train, val or test, or out of the folder."
+            )
+    for split, folder in (splits or {"all": root}).items():
+        classes = _classes(folder)
+        found.classes |= classes.keys()
+        if pairs := [(path, name) for name, paths in classes.items() for path in paths]:
+            found.splits[split] = pairs
+    if not found.splits:
+        raise InputError(f"{root} holds no pictures. Put them into one folder per class.")
+    if not splits and root.name.casefold() in SPLITS:  # one split of several, named on its own
+        for sibling in _split_folders(root.parent).values():
+            folders = (entry for entry in _visible(sibling) if entry.is_dir())
+            found.classes |= {tidy(e.name) for e in folders if any(pictures_in(e.path))}
+    return found
+
+
+def pictures_in(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """At any depth, in the order of their names."""
+    if (real := os.path.realpath(folder)) in above:  # a link that leads back up
+        return
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from pictures_in(entry.path, (*above, real))
+        elif _may_be_picture(entry):
+            yield entry.path
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    folders = [e for e in _visible(root) if e.is_dir() and e.name.casefold() in SPLITS]
+    # A class may be called "train" too. Its folder then holds pictures, not more folders.
+    if not any(inner.is_dir() for folder in folders for inner in _visible(folder.path)):
+        return {}
+    splits = {SPLITS[folder.name.casefold()]: Path(folder) for folder in folders}
+    if len(splits) < len(folders):
+        names = listing(folder.name for folder in folders)
+        raise InputError(f"Two of {names} in {root} name the same split. Keep only one.")
+    return splits
+
+
+def _classes(folder: Path) -> dict[str, list[str]]:
+    classes: dict[str, list[str]] = {}
+    for entry in _visible(folder):
+        if entry.is_dir():
+            paths = list(pictures_in(entry.path))
+            if paths or not _visible(entry.path):  # one with only side files is no class
+                classes.setdefault(tidy(entry.name), []).extend(paths)
+        elif _may_be_picture(entry):
+            raise InputError(
+                f"{entry.path} is in no class folder, so it has no label. Put the pictures into "
+                "one folder per class, or list them with their labels in a CSV file."
+            )
+    return classes
+
+
+def _visible(folder: str | Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            kept = [e for e in entries if e.name[0] != "." and e.name.casefold() not in LITTER]
+    except OSError as error:
+        raise InputError(f"Cannot list {folder} ({error.strerror}).") from None
+    return sorted(kept, key=lambda entry: tidy(entry.name))
+
+
+def _may_be_picture(entry: os.DirEntry[str]) -> bool:
+    return entry.name[entry.name.rfind(".") :].lower() not in SIDE_FILES

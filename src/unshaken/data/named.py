@@ -1,0 +1,151 @@
+"""The data sets that have a name."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from unshaken.data.arrays import from_arrays
+from unshaken.data.augment import FROM_FILES
+from unshaken.data.folders import Listing, list_folder
+from unshaken.data.framing import Framing
+from unshaken.data.images import Images
+from unshaken.data.npz import npz_splits
+from unshaken.data.source import Source
+from unshaken.errors import InputError, first_line, listing, require
+
+HERE = Path(__file__).parent
+SAMPLE = HERE / "sample" / "fashion-mnist.npz"
+DIGITS = tuple("0123456789")
+GARMENTS = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+
+
+def cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("UNSHAKEN_DATA") or Path(caches, "unshaken")).expanduser()
+
+
+@dataclass(frozen=True)
+class Named:
+    summary: str
+    find: Callable[[str, Path], Source]
+    """Takes the set's name and its folder."""
+    usual: dict[str, Any] = field(default_factory=dict)
+
+
+def open_named(name: str, folder: Path | None) -> Source:
+    named = NAMED_DATA[name]
+    default = cache_folder() / "imagenet" if name.startswith("imagenet") else cache_folder()
+    source = named.find(name, folder or default)
+    return replace(source, name=f"{name}:{folder}" if folder else name, usual=named.usual)
+
+
+def _sample(name: str, _: Path) -> Source:
+    def read(load: Callable[[], Images]) -> Images:
+        return replace(load(), class_names=GARMENTS)
+
+    return Source.of_arrays({k: partial(read, v) for k, v in npz_splits(SAMPLE).items()}, name)
+
+
+def _torchvision(kind: str, names: tuple[str, ...] | None, name: str, folder: Path) -> Source:
+    def read(split: str) -> Images:
+        data = _fetch(kind, split, name, folder)
+        images = from_arrays(data.data, data.labels if kind == "SVHN" else data.targets)
+        return replace(images, class_names=names or tuple(data.classes))
+
+    return Source.of_arrays({split: partial(read, split) for split in ("train", "test")}, name)
+
+
+def _fetch(kind: str, split: str, name: str, folder: Path) -> Any:
+    from torchvision import datasets
+
+    if kind == "SVHN":
+        require("scipy", "svhn")
+    which = {"split": split} if kind == "SVHN" else {"train": split == "train"}
+    make = partial(getattr(datasets, kind), folder, **which)
+    try:
+        return make()  # first without a lock, since the folder may be read-only
+    except (RuntimeError, OSError):
+        pass
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / f".{name}.lock"), redirect_stdout(sys.stderr):
+            return make(download=True)
+    except (RuntimeError, OSError, EOFError) as error:
+        addresses, place = _by_hand(getattr(datasets, kind), folder)
+        raise InputError(
+            f"Could not download {name} ({first_line(error)}). Without a connection, fetch "
+            f"{listing(addresses)} elsewhere, and put the files into {place}. To use another "
+            f"folder, write {name}:FOLDER, or set UNSHAKEN_DATA."
+        ) from None
+
+
+def _by_hand(dataset: Any, folder: Path) -> tuple[list[str], Path]:
+    """Where torchvision would get the files, and where it looks for them."""
+    if hasattr(dataset, "mirrors"):
+        addresses = [dataset.mirrors[0] + file for file, _ in dataset.resources]
+        return addresses, folder / dataset.__name__ / "raw"
+    if hasattr(dataset, "split_list"):
+        return [dataset.split_list[split][0] for split in ("train", "test")], folder
+    return [dataset.url], folder
+
+
+def _imagenet(resize: int, size: int, subset: bool, name: str, folder: Path) -> Source:
+    found = list_folder(folder) if folder.is_dir() else Listing()
+    if "val" not in found.splits:
+        raise InputError(
+            f"{folder} does not hold ImageNet, which cannot be downloaded without signing in at "
+            "image-net.org. Unpack it into train/ and val/, each with a folder per class, and "
+            f"write {name}:FOLDER."
+        )
+    order = tuple((HERE / "imagenet100.txt").read_text().split()) if subset else None
+    if order:
+        if missing := sorted({*order} - found.classes):
+            raise InputError(f"{folder} lacks the classes {listing(missing)}.")
+        found.classes = {*order}
+    splits = {
+        split: [pair for pair in found.splits[split] if pair[1] in found.classes]
+        for split in found.splits.keys() & {"train", "val"}
+    }
+    source = Source.of_files(Listing(splits, found.classes), name, order)
+    return replace(source, own_framing=lambda _: Framing(size=size, channels=3, kept=size / resize))
+
+
+COLOUR = {"eps": 8 / 255}
+FBF_PHASES = [  # Wong et al. (2020): small images first, which are cheap
+    {"start": 0, "shrink": 160, "image_size": 128, "batch_size": 512},
+    {"start": 6 / 15, "shrink": 352, "image_size": 224, "batch_size": 224},
+    {"start": 12 / 15, "image_size": 288, "batch_size": 128},
+]
+IMAGENET_SCALING = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+NAMED_DATA = {
+    "sample": Named("embedded: 10,000 + 1,000 images of Fashion-MNIST", _sample, {"eps": 0.1}),
+    "mnist": Named("handwritten digits", partial(_torchvision, "MNIST", DIGITS), {"eps": 0.3}),
+    "fashion-mnist": Named(
+        "grey garments", partial(_torchvision, "FashionMNIST", GARMENTS), {"eps": 0.1}
+    ),
+    "cifar10": Named("small photos, 10 classes", partial(_torchvision, "CIFAR10", None), COLOUR),
+    "cifar100": Named("the same, 100 classes", partial(_torchvision, "CIFAR100", None), COLOUR),
+    "svhn": Named(
+        "house numbers", partial(_torchvision, "SVHN", DIGITS), COLOUR | {"augment": "none"}
+    ),
+    "imagenet100": Named(
+        "100 classes of a local ImageNet folder",
+        partial(_imagenet, 256, 224, True),
+        COLOUR | {"augment": FROM_FILES, "val": 0.2},
+    ),
+    "imagenet": Named(
+        "ImageNet-1k, from a local folder",
+        partial(_imagenet, 352, 288, False),
+        {"eps": 4 / 255, "augment": FROM_FILES, "phases": FBF_PHASES, **IMAGENET_SCALING},
+    ),
+}

@@ -1,0 +1,85 @@
+"""Data that has been found but not yet read: its splits, and the defaults that go with it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+from unshaken.data.folders import Listing
+from unshaken.data.framing import Framing
+from unshaken.data.images import Images
+from unshaken.data.labels import numbered
+from unshaken.data.pictures import Pictures, usual_framing
+from unshaken.errors import InputError
+from unshaken.threat import Threat
+
+Reader = Callable[[Framing | None], Images]
+
+
+@dataclass(frozen=True)
+class Source:
+    splits: Mapping[str, Reader]
+    """By "train", "val" and "test", or "all" for data that is not split."""
+    name: str | None = None
+    """What opens this data again from anywhere. Python objects have none."""
+    usual: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that a named set comes with, by their keys in a config."""
+    own_framing: Callable[[int | None], Framing] | None = None
+    """For picture files only: how to frame them for a model with this many channels."""
+    framing: Framing | None = None
+    check_for_training: Callable[[], None] = lambda: None
+
+    @classmethod
+    def of_files(cls, listing: Listing, name: str, order: tuple[str, ...] | None = None) -> Self:
+        """`order` numbers the classes, if not by their names."""
+
+        def read(split: str, framing: Framing | None) -> Images:
+            paths, words = zip(*listing.splits[split], strict=True)
+            labels, names = numbered(words, listing.classes, order)
+            return Images(Pictures(paths, framing or own_framing(None)), labels, names)
+
+        every = [path for split in sorted(listing.splits) for path, _ in listing.splits[split]]
+        own_framing = partial(usual_framing, every)
+        return cls({split: partial(read, split) for split in listing.splits}, name, {}, own_framing)
+
+    @classmethod
+    def of_arrays(cls, splits: Mapping[str, Callable[[], Images]], name: str | None) -> Self:
+        return cls({split: partial(_whole, read) for split, read in splits.items()}, name)
+
+    @property
+    def has_test_split(self) -> bool:
+        """Without a test split of its own, the validation split is kept for the verdict."""
+        return "test" in self.splits or "val" in self.splits
+
+    def framed(self, framing: Framing | None) -> Self:
+        return replace(self, framing=framing)
+
+    def training(self) -> Images:
+        self.check_for_training()
+        return self.first_of("train", "all")
+
+    def testing(self) -> Images:
+        """The test split of data that has one, and otherwise all of it."""
+        return self.first_of("test", "val", "all", "train")
+
+    def first_of(self, *wanted: str) -> Images:
+        for split in wanted:
+            if split in self.splits:
+                images = self.splits[split](self.framing)
+                from_files = self.own_framing is not None
+                return self.framing.lazily(images) if self.framing and not from_files else images
+        raise InputError(
+            f"{self.name} has no training images. Add a train split, or x_train and y_train."
+        )
+
+    def threat(self, eps: object, norm: str) -> Threat:
+        if eps is None and ("eps" not in self.usual or norm.lower() != "linf"):
+            raise InputError(
+                'eps must be given: the attack budget, with pixels from 0 to 1. "8/255" is usual '
+                'for small colour images under linf, "4/255" for photos, and 0.5 under l2.'
+            )
+        return Threat.parse(self.usual["eps"] if eps is None else eps, norm)
+
+
+def _whole(read: Callable[[], Images], _: Framing | None) -> Images:
+    return read()

@@ -1,0 +1,106 @@
+"""Write a model to a file that runs without this package, and prove that it predicts the same."""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unshaken import models
+from unshaken.data import Framing
+from unshaken.delivery.formats import FORMATS
+from unshaken.errors import InputError, TrainingError, choose, first_line
+from unshaken.evaluation.candidate import Candidate, ModelName
+from unshaken.models.notes import Notes
+from unshaken.runs import files, is_run
+from unshaken.runs.config import FROM_PYTHON
+from unshaken.runtime import duplicate, isolated
+from unshaken.runtime.hardware import at_least_two, logits_in
+
+CHECKED_BATCH_SIZES = (1, 3, 8)
+TOLERANCE = 1e-3  # of the logits' spread
+
+
+def export(
+    model: nn.Module | ModelName | Candidate,
+    out: str | PathLike[str],
+    *,
+    image_size: int | tuple[int, int] | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write `model`, usually a run folder, as .onnx, .pt2 or .safetensors, by the suffix of `out`.
+
+    The file takes any number of images with pixels in [0, 1], and carries the class names and the
+    preprocessing. It is written only after it has given the model's own logits.
+    """
+    path, candidate = Path(out).expanduser(), Candidate.of(model)
+    write = choose("export format", path.suffix.lower(), FORMATS)
+    _check_free(path, overwrite)
+    with isolated(0, torch.device("cpu")):
+        framing = _framing(candidate, image_size)
+        shape = (framing.channels or 3, *framing.sides)
+        network = duplicate(candidate.design.as_saved(shape)).to("cpu", torch.float32).eval()
+        images = _test_cards(shape)
+        intake = candidate.intake_with(models.count_classes(network, images[:2]))
+        notes = Notes(intake=intake.but(framing=framing), **_names(candidate))
+        try:
+            content, run = write(network, torch.zeros(2, *shape), notes)
+            _compare(network, run, images)
+        except (InputError, TrainingError):
+            raise
+        except Exception as error:  # each exporter has errors of its own
+            raise TrainingError(
+                f"This model cannot be written as {path.suffix} for any number of images "
+                f"({first_line(error)}). Try another format."
+            ) from error
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write(path, content)
+    return path
+
+
+def _check_free(path: Path, overwrite: bool) -> None:
+    of_run = path.stem.removesuffix("-live") in ("best", "last", "state", "gallery")
+    if path.is_dir() or (of_run and path.suffix == ".safetensors" and is_run(path.parent)):
+        raise InputError(f"{path} is a folder, or one of a run's own files. Choose another name.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} already exists. Choose another name, or add --overwrite.")
+
+
+def _framing(candidate: Candidate, size: object) -> Framing:
+    framing = candidate.intake.framing
+    if framing is None and size is None:
+        raise InputError(f"{candidate.name} does not say what images it takes. Give image_size.")
+    framing = framing or Framing(size=size, channels=candidate.design.channels or 3)
+    return framing if size is None else framing.but(size=size)
+
+
+def _names(candidate: Candidate) -> dict[str, str | None]:
+    """Of the network, unless that would give away a path on this machine."""
+    config = candidate.run and candidate.run.config()
+    name = config.model if config else candidate.design.name
+    public = name and name != FROM_PYTHON and not models.runs_code(name) and ":/" not in name
+    activation = config.activation if config else candidate.design.usual_activation
+    return {"model": name if public else None, "activation": activation}
+
+
+def _test_cards(shape: tuple[int, ...]) -> Tensor:
+    """Random images from smooth to grainy."""
+    grains = [2 + 3 * step**2 // 4 for step in range(sum(CHECKED_BATCH_SIZES))]
+    cards = (torch.rand(1, shape[0], grain, grain) for grain in grains)
+    return torch.cat([F.interpolate(card, shape[1:], mode="bilinear") for card in cards])
+
+
+@torch.no_grad()
+def _compare(model: nn.Module, run: Callable[[Tensor], Tensor], images: Tensor) -> None:
+    for batch in images.split(CHECKED_BATCH_SIZES):
+        doubled = at_least_two(batch)
+        expected = logits_in(model(doubled.clone())).reshape(len(doubled), -1)[: len(batch)]
+        gap = (run(batch).reshape(expected.shape) - expected).abs().max()
+        spread = expected.max() - expected.min() if expected.shape[1] > 1 else expected.abs().max()
+        if not gap <= TOLERANCE * spread + 1e-5 * expected.abs().max():
+            raise TrainingError(
+                f"The exported model's logits differ from the original's by {gap:.2g}, so nothing "
+                "was written. If the model is not random, try another format."
+            )

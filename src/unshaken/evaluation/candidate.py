@@ -1,0 +1,83 @@
+"""A model that is to be evaluated or used, however it was named."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from unshaken import models
+from unshaken.errors import InputError
+from unshaken.models import Design, Intake
+from unshaken.runs import RunFolder, is_run, load
+from unshaken.runtime import duplicate
+
+ModelName = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A run folder also supplies data and a budget."""
+
+    model: nn.Module | ModelName
+    weights: ModelName | None = None
+    network: nn.Module | str | None = None
+    """For a run of the user's own network: that network."""
+    which: str = "best"
+    live: bool = False
+    activation: str | None = None
+    mean: Any = None
+    std: Any = None
+    trust: bool = False
+    moved_data: str | None = None
+    """Where a run's data is now."""
+
+    @classmethod
+    def of(cls, model: "nn.Module | ModelName | Candidate", **details: Any) -> "Candidate":
+        given = {key: value for key, value in details.items() if value is not None}
+        return replace(model, **given) if isinstance(model, Candidate) else cls(model, **given)
+
+    @property
+    def run(self) -> RunFolder | None:
+        if not isinstance(self.model, str | PathLike) or self.model in models.ARCHITECTURES:
+            return None
+        return RunFolder(self.model) if is_run(self.model) else None
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.model, str | PathLike):
+            return fspath(self.model)
+        return type(self.model).__name__
+
+    @property
+    def intake(self) -> Intake:
+        return self._origin.facts().intake if self._origin else self.design.intake
+
+    def intake_with(self, classes: int) -> Intake:
+        return self.intake if self._origin else self.design.saved_intake(classes)
+
+    @cached_property
+    def design(self) -> Design:
+        model, activation = self.model, self.activation
+        if run := self.run:
+            if self.mean is not None or self.std is not None:
+                raise InputError("A run's model takes pixels as they are. Leave mean and std out.")
+            model = load(run.path, self.which, live=self.live, model=self.network, trust=self.trust)
+        elif self.network is not None or self.live or self.which != "best":
+            raise InputError(
+                f"{self.name} is not a run folder, so it has no checkpoints to choose."
+            )
+        elif isinstance(model, nn.Module):
+            model = duplicate(model) if self.weights else model
+        elif self._origin and self._origin.config().model == model:
+            activation = activation or self._origin.config().activation
+        return Design(model, self.weights, activation, self.mean, self.std, self.trust)
+
+    @property
+    def _origin(self) -> RunFolder | None:
+        """The run that the weights file lies in, if it is one of that run's own."""
+        path = Path(self.weights or "")
+        ours = path.name.removesuffix(".safetensors").removesuffix("-live") in ("best", "last")
+        return RunFolder(path.parent) if ours and is_run(path.parent) else None

@@ -1,0 +1,48 @@
+"""Share the chunks of an evaluation between processes, and skip those that are stored."""
+
+from collections.abc import Iterator, Sequence
+
+from unshaken.evaluation.chunks import Outcome, chunks, settle
+from unshaken.evaluation.request import Request
+from unshaken.evaluation.store import Store
+from unshaken.evaluation.subject import Subject
+from unshaken.evaluation.suites import Stage
+from unshaken.progress import Display, Tick, portion
+from unshaken.runs import files
+from unshaken.runtime import Team, isolated
+
+
+def outcomes(
+    request: Request,
+    subject: Subject,
+    stages: Sequence[Stage],
+    seed: int,
+    store: Store | None,
+    team: Team,
+    display: Display,
+) -> Iterator[Outcome]:
+    """On the leader, every chunk's outcome in order. The others work, and yield nothing."""
+
+    def compute(number: int, tick: Tick) -> Outcome:
+        images, labels = request.batch(pieces[number])
+        # Each chunk has its own seed, so resuming does not change the result.
+        with isolated((seed * 1_000_003 + number + 1) % 2**63, request.device):
+            outcome = settle(subject, request.threats, stages, images, labels, tick)
+        outcome["findings"] += [] if team.leads else subject.findings
+        return outcome
+
+    pieces = chunks(request.images, team.size)
+    paths = [store.chunk(rows) for rows in pieces] if store else []
+    stored = team.led(lambda: {number for number, path in enumerate(paths) if path.exists()})
+    turns = [range(len(pieces))[at : at + team.size] for at in range(0, len(pieces), team.size)]
+    with display.task("Attacking") as advance:
+        for done, turn in enumerate(turns):
+            ours, tick = turn.start + team.rank, portion(advance, done, len(turns))
+            computed = compute(ours, tick) if ours in turn and ours not in stored else {}
+            for rank, number in enumerate(turn):
+                outcome = team.to_leader(rank, computed)
+                if not team.leads:
+                    continue
+                if store and outcome:
+                    files.write_tree(paths[number], outcome)
+                yield outcome or files.read_tree(paths[number])

@@ -1,0 +1,109 @@
+"""Match the names of a data set's classes to the outputs of a model."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from unshaken.data import Images
+from unshaken.data.labels import relabelled, tidy, used_names
+from unshaken.errors import InputError, listing
+from unshaken.models.intake import Intake
+
+Labels = Mapping[Any, int | str]
+"""From a class in the data to an output of the model: its number, or the model's name for it."""
+
+ADVICE = "Say which output each class is: --labels cat=281,dog=beagle, or labels={...} in Python."
+
+
+def matched(
+    images: Images, intake: Intake, classes: int, given: Labels | None, numbered: bool = False
+) -> Images:
+    """The images, labelled with the model's own class numbers. The model is never changed.
+
+    `numbered` says that the classes have well-known numbers, as in a named data set.
+    """
+    given = {tidy(str(name)): target for name, target in (given or {}).items()}
+    if images.class_names is None:
+        if not given:
+            return Images(images.pixels, images.labels, intake.class_names, images.rows)
+        names = tuple(map(str, range(int(images.labels.max()) + 1)))
+        images = Images(images.pixels, images.labels, names, images.rows)
+    names, known = images.class_names or (), _Names(intake)
+    if strangers := [repr(name) for name in given if name not in names]:
+        raise InputError(f"labels names {listing(strangers)}, but the data has {listing(names)}.")
+    unnamed = {} if given else _by_convention(names, intake, classes, numbered)
+    numbers = {}
+    for name in used_names(images):
+        if name in given:
+            numbers[name] = known.target(given[name], classes)
+        elif name in unnamed:
+            numbers[name] = unnamed[name]
+        elif (number := known.find(name)) is not None:
+            numbers[name] = number
+    if lost := [repr(name) for name in used_names(images) if name not in numbers]:
+        theirs = f", which are {listing(intake.class_names, 3)}" if intake.class_names else ""
+        raise InputError(
+            f"Cannot place {listing(lost)} among the model's {classes} classes{theirs}. {ADVICE}"
+        )
+    called = {number: name for name, number in numbers.items()}
+    fallback = tuple(called.get(number, str(number)) for number in range(classes))
+    return relabelled(images, numbers, intake.class_names or fallback)
+
+
+def _by_convention(
+    names: Sequence[str], intake: Intake, classes: int, numbered: bool
+) -> dict[str, int]:
+    """The numbers of names that cannot be looked up among the model's."""
+    theirs = intake.class_names
+    synsets = all(re.fullmatch(r"n\d{8}", name) for name in names)
+    if theirs and (set(names) & set(theirs) or not (synsets or "".join(names).isdecimal())):
+        return {}
+    if (len(names) == classes and (synsets or not theirs)) or (
+        numbered and not (theirs or synsets)
+    ):
+        return {name: number for number, name in enumerate(names)}
+    if synsets and classes == 1000 and find_spec("timm"):
+        from timm.data import ImageNetInfo
+
+        return {name: number for number, name in enumerate(ImageNetInfo().label_names())}
+    if theirs and "".join(theirs).isdecimal():  # other digits are other classes, not positions
+        return {}
+    return {name: int(name) for name in names if name.isdecimal() and int(name) < classes}
+
+
+class _Names:
+    def __init__(self, intake: Intake) -> None:
+        self.intake = intake
+        self.exact: dict[str, list[int]] = defaultdict(list)
+        self.plain: dict[str, list[int]] = defaultdict(list)
+        for number, name in enumerate(intake.class_names or ()):
+            self.exact[name].append(number)
+            for word in {_plain(each) for each in (name, *(name.split(",") * intake.synonyms))}:
+                self.plain[word].append(number)
+
+    def find(self, name: str) -> int | None:
+        spellings = [_plain(name)]
+        if self.intake.synonyms:  # folders are often named in the plural
+            plurals = ("s$", ""), ("es$", ""), ("ies$", "y")
+            spellings += [re.sub(*ending, spellings[0]) for ending in plurals]
+        found = next(filter(None, map(self.plain.get, spellings)), [])
+        if len(found) > 1 and not self.intake.synonyms:
+            found = self.exact.get(name, found)
+        if len(found) > 1:
+            rivals = (f"{number} ({(self.intake.class_names or ())[number]})" for number in found)
+            raise InputError(f"{name!r} could be the model's class {' or '.join(rivals)}. {ADVICE}")
+        return found[0] if found else None
+
+    def target(self, target: int | str, classes: int) -> int:
+        number = int(target) if str(target).isdecimal() else self.find(str(target))
+        if number is None or number >= classes:
+            raise InputError(
+                f"The model has no class {target!r}. Its outputs are numbered 0 to {classes - 1}."
+            )
+        return number
+
+
+def _plain(name: str) -> str:
+    return " ".join(re.sub("[_-]", " ", tidy(name).casefold()).split())

@@ -1,0 +1,221 @@
+"""The processes that share a job. A lone process is a team of one, and sends nothing."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from unshaken.errors import InputError, TrainingError, first_line
+from unshaken.runtime.hardware import pick_device
+
+T = TypeVar("T")
+
+# A process that dies closes its connections, which the others notice at once. These limits are
+# for a machine that falls silent: during steps, and while another process does long work alone.
+IN_STEP, PATIENT = timedelta(minutes=10), timedelta(hours=6)
+RENDEZVOUS_FILE = "UNSHAKEN_RENDEZVOUS"  # set by --devices, which needs no port
+
+
+class LostContactError(TrainingError):
+    """Another process of the team has ended or fallen silent."""
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    on_this_machine: int = 1
+    _in_step: Any = None
+    _patient: Any = None
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone writes and reports."""
+        return self.rank == 0
+
+    def device(self, name: str | torch.device) -> torch.device:
+        """In a team, each process has a GPU of its own."""
+        device = pick_device(name)
+        if self.size > 1 and device.type == "cuda":
+            torch.cuda.set_device(device := pick_device(f"cuda:{self.local_rank}"))
+        return device
+
+    def part_of(self, count: int) -> slice:
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def share_of(self, batch_size: int) -> "Share":
+        takers = max(1, min(self.size, batch_size // 2))  # BatchNorm needs two images
+        if self.rank >= takers:
+            return Share(self, 0, 0, batch_size)
+        start, stop = (batch_size * rank // takers for rank in (self.rank, self.rank + 1))
+        return Share(self, start, stop - start, batch_size)
+
+    def collect(self, value: T) -> list[T]:
+        """Everyone's value, by rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            with _contact():
+                dist.all_gather_object(values, value, self._patient)
+        return values
+
+    def done_by(self, rank: int, action: Callable[[], T]) -> T:
+        """One process acts. All get its result, or its error."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None, None]
+        if self.rank == rank:
+            try:
+                outcome[0] = action()
+            except (InputError, TrainingError, OSError) as error:
+                outcome[1] = error
+        with _contact():
+            dist.broadcast_object_list(outcome, rank, self._patient)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def led(self, action: Callable[[], T]) -> T:
+        return self.done_by(0, action)
+
+    def to_leader(self, rank: int, value: T) -> T:
+        """On the leader, the value of process `rank`. Only those two take part."""
+        parcel = [value]
+        with _contact():
+            if rank and self.leads:
+                dist.recv_object_list(parcel, rank, self._patient)
+            elif rank and self.rank == rank:
+                dist.send_object_list(parcel, 0, self._patient)
+        return parcel[0]
+
+    def highest(self, *values: float) -> Sequence[float]:
+        """Of each value, across the team. It is cheap enough for every step."""
+        if self.size == 1:
+            return values
+        joint = torch.tensor(values, dtype=torch.float64)
+        with _contact():
+            dist.all_reduce(joint, dist.ReduceOp.MAX, self._in_step)
+        return joint.tolist()
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            with _contact():
+                dist.all_reduce(tensor, group=self._in_step)
+        return tensor
+
+
+@dataclass(frozen=True)
+class Share:
+    """One process's rows of a batch.
+
+    A batch may be too short to go round. A process without rows then runs on borrowed ones, to
+    stay in step, and nothing that it computes counts.
+    """
+
+    team: Team
+    start: int
+    count: int
+    total: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.start + (self.count or 2))
+
+    @property
+    def weight(self) -> float:
+        return self.count / self.total
+
+    def in_whole_groups(self, size: int) -> bool:
+        return self.team.size == 1 or self.total % (size * self.team.size) == 0
+
+    @torch.no_grad()
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """Turn means over this share into means over the whole batch: in place, in one message."""
+        if self.team.size == 1:
+            return
+        joint = torch.cat([tensor.flatten() for tensor in tensors])
+        self.team.add_up(joint.mul_(self.weight))
+        for tensor, part in zip(tensors, joint.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+    def gather(self, values: Tensor) -> Tensor:
+        """The whole batch's rows. Gradient reaches our own, scaled for `average` to undo."""
+        if self.team.size == 1:
+            return values
+        own, stop = values[: self.count], self.start + self.count
+        whole = values.new_zeros(self.total, *values.shape[1:])
+        whole[self.start : stop] = own.detach()
+        self.team.add_up(whole)
+        if not values.requires_grad:
+            return whole
+        live = own.detach() + (own - own.detach()) / (self.weight or 1)
+        return torch.cat([whole[: self.start], live, whole[stop:]])
+
+
+ALONE = Team()
+
+
+def join_team(distributed: bool | None = None) -> Team:
+    """The processes that torchrun started, unless the caller runs a process group of their own."""
+    if distributed is None:
+        theirs = dist.is_available() and dist.is_initialized() and not _start.cache_info().currsize
+        distributed = "RANK" in os.environ and "WORLD_SIZE" in os.environ and not theirs
+    if not distributed:
+        return ALONE
+    if not dist.is_initialized():
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return ALONE
+        _start()
+    return _team(dist.group.WORLD)
+
+
+@cache
+def _start() -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    with _contact():
+        store: dist.Store
+        if RENDEZVOUS_FILE in os.environ:
+            store = dist.FileStore(os.environ[RENDEZVOUS_FILE], size)
+        else:
+            store, _, _ = next(dist.rendezvous("env://", rank, size))
+        # torchrun keeps its store over restarts, with the addresses of the dead in it.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"unshaken/{attempt}", store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=IN_STEP)
+    atexit.register(_stop)
+
+
+def _stop() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@cache
+def _team(_world: object) -> Team:
+    nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    with _contact():
+        in_step = dist.new_group(backend="cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=IN_STEP)
+        patient = dist.new_group(backend="gloo", timeout=PATIENT)
+    local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return Team(dist.get_rank(), dist.get_world_size(), *local, in_step, patient)
+
+
+@contextmanager
+def _contact() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise LostContactError(
+            f"Lost contact with another process ({first_line(error).rpartition('] ')[2][:120]})."
+        ) from None

@@ -1,0 +1,113 @@
+"""What a run has achieved so far, and how that is saved and read back."""
+
+import shlex
+import time
+from pathlib import Path
+
+from unshaken import models
+from unshaken.errors import InputError
+from unshaken.runs import Config, Facts, RunFolder, files
+from unshaken.runs.config import FROM_PYTHON
+from unshaken.runtime import Team
+from unshaken.training.findings import training_findings
+from unshaken.training.plan import Plan
+from unshaken.training.trainer import Trainer
+from unshaken.training.validation import Best
+
+
+class Record:
+    """Randomness needs no saving: each step's and each epoch's follows from the run's seed."""
+
+    def __init__(self, plan: Plan, trainer: Trainer, start: float) -> None:
+        self.plan, self.trainer = plan, trainer
+        self.start = start  # of the run, by time.monotonic, as if it had never paused
+        # By whether they are the live weights beside an average. The first is delivered.
+        self.networks = {False: trainer.delivered}
+        if plan.method.averaging:
+            self.networks[True] = trainer.network
+        self.best = {live: Best() for live in self.networks}
+        self.history: list[dict[str, float]] = []
+        self.stopped_early = False
+        self.epoch_began = 0.0
+        """The share of the run that was done when this epoch began, which decides its phase."""
+        self._written: dict[bool, int] = {}
+
+    @property
+    def seconds(self) -> float:
+        return round(time.monotonic() - self.start, 3)
+
+    def facts(self, finished: bool) -> Facts:
+        best = self.best[False]
+        findings = training_findings(self.plan, self.history, best, self.stopped_early)
+        return self.plan.facts.but(best_epoch=best.epoch, findings=findings, finished=finished)
+
+    def save(self, folder: RunFolder, epoch_is_new: bool) -> None:
+        """The state goes last: until it is whole, a resumed run repeats the work since the last."""
+        state = {
+            "trainer": self.trainer.state_dict(),
+            "best": [vars(best) for best in self.best.values()],
+            "history": self.history,
+            "progress": self.trainer.clock.progress,
+            "epoch_began": self.epoch_began,
+            "seconds": self.seconds,
+        }
+
+        def write() -> None:
+            if epoch_is_new:
+                self._publish(folder)
+            files.write_tree(folder.state, state)
+
+        self.plan.team.led(write)
+
+    def restore(self, folder: RunFolder) -> float | None:
+        """The share of the run that is done, or None if there is no checkpoint."""
+        path = folder.state
+        if not (state := self.plan.team.led(lambda: path.exists() and files.read_tree(path))):
+            return None
+        try:
+            self.trainer.load_state_dict(state["trainer"])
+        except RuntimeError:
+            raise InputError(
+                f"The weights in {folder.path} do not fit this model. Pass the run's network."
+            ) from None
+        self.best = {
+            live: Best(**kept) for live, kept in zip(self.best, state["best"], strict=True)
+        }
+        self.history, self.epoch_began = state["history"], state.get("epoch_began", 0.0)
+        self.start -= state.get("seconds", self.history[-1]["seconds"] if self.history else 0)
+        return state["progress"]
+
+    def finish(self, folder: RunFolder) -> None:
+        def write() -> None:
+            folder.write_facts(self.facts(finished=True))
+            folder.state.unlink(missing_ok=True)
+
+        self.plan.team.led(write)
+
+    def _publish(self, folder: RunFolder) -> None:
+        for live, network in self.networks.items():
+            files.write_tensors(folder.weights("last", live), network.module.state_dict())
+            best = self.best[live]
+            if best.weights and self._written.get(live) != best.epoch:
+                files.write_tensors(folder.weights("best", live), best.weights)
+                self._written[live] = best.epoch
+        folder.write_history(self.history)
+        folder.write_facts(self.facts(finished=False))
+
+
+def how_to_continue(folder: Path, config: Config, team: Team) -> str:
+    objects = [key for key in ("model", "data", "val") if getattr(config, key) == FROM_PYTHON]
+    if any(term.get("kind") == "custom" for term in config.parts["loss"]):
+        objects.append("method")
+    if objects:
+        again = ", ".join(f"{key}=..." for key in objects)
+        return f"To continue: unshaken.resume({str(folder)!r}, {again})"
+    path = str(folder)
+    words = ["unshaken", "resume", f"./{path}" if path.startswith("-") else path]
+    if config.model and models.runs_code(config.model):
+        words += ["--model", config.model, *["--trust"] * config.model.endswith(".pt2")]
+    if team.on_this_machine < team.size:
+        return f"To continue, start the same job again. On one machine: {shlex.join(words)}"
+    if team.size > 1:
+        words += ["--devices", str(team.size)]
+    return f"To continue: {shlex.join(words)}"

@@ -1,0 +1,81 @@
+"""Read a run's data, and part it into images to train on, to choose with, and to keep for later."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from unshaken.data import Images, Source, open_data
+from unshaken.data.holdout import hold_out, usual_validation_size
+from unshaken.data.labels import numbered_like
+from unshaken.errors import InputError
+from unshaken.runs import Config
+from unshaken.runs.config import FROM_PYTHON
+from unshaken.runs.folder import intake_of
+
+Load = Callable[[Images, bool], Images]
+"""Checks the files behind images, and keeps them decoded if asked to."""
+
+
+@dataclass(frozen=True)
+class Splits:
+    everything: Images
+    """The data's training split, before any of it is held out."""
+    training: Images
+    validation: Images
+    test: Images | None
+    val: float | str | None
+    """How a config names the validation images."""
+
+    def check(self, classes: int) -> None:
+        for images in filter(None, (self.everything, self.validation, self.test)):
+            images.check_labels(classes)
+
+    @property
+    def findings(self) -> list[str]:
+        seen = {*self.training.file_hashes, *self.validation.file_hashes}
+        tests = self.test.file_hashes if self.test and self.test is not self.validation else []
+        if not (copies := sum(digest in seen for digest in tests)):
+            return []
+        return [
+            f"Copies: {copies:,} of the {len(tests):,} test pictures are also among the training "
+            "or validation pictures, byte for byte, so figures on them are optimistic."
+        ]
+
+
+def split(source: Source, everything: Images, config: Config, given: Any, load: Load) -> Splits:
+    if len(everything.labels.unique()) < 2:
+        raise InputError("All training images have the same label. Give at least two classes.")
+
+    def beside(images: Images, keep: bool) -> Images:
+        if images.shape != everything.shape:
+            raise InputError(
+                f"The training images have shape {everything.shape}, but the validation or test "
+                f"images have {images.shape}. Resize them to one size, or set image_size."
+            )
+        return load(numbered_like(images, everything), keep)
+
+    training, test, on_test = everything, None, config.select_on == "test"
+    if source.has_test_split:
+        if config.test:
+            raise InputError(f"{source.name} has its own test split, so leave `test` out.")
+        test = beside(source.testing(), on_test)
+    elif on_test:
+        raise InputError('select_on="test" needs data with a test split. Leave it out.')
+    elif config.test:
+        training, test = hold_out(everything, config.test)
+
+    if test and on_test:
+        return Splits(everything, training, test, test, None)
+    if given is not None or isinstance(config.val, str):
+        other = open_data(config.val if given is None else given)
+        if other.name is not None and other.name == source.name:
+            raise InputError(
+                "val names the training data. Leave it out, or give a number of images to hold out."
+            )
+        other = intake_of(everything.shape, source.framing, None).frame(other, None, None)
+        validation = beside(other.first_of("val", "test", "all", "train"), True)
+        return Splits(everything, training, validation, test, other.name or FROM_PYTHON)
+    if config.val is None and {"val", "test"} <= source.splits.keys():
+        return Splits(everything, training, beside(source.first_of("val"), True), test, None)
+    size = config.val or source.usual.get("val") or usual_validation_size(len(training))
+    return Splits(everything, *hold_out(training, size), test, size)

@@ -1,0 +1,47 @@
+"""The resolved settings, as they are shown before a run starts."""
+
+from unshaken.training.plan import Plan
+
+
+def summary(plan: Plan) -> str:
+    config, facts, method, processes = plan.config, plan.facts, plan.method, plan.team.size
+    weights = sum(parameter.numel() for parameter in plan.model.parameters())
+    choosers = "TEST images" if config.select_on == "test" else "validation images"
+    length = f"{config.minutes:g} minutes" if config.minutes else f"{config.epochs} epochs"
+    lines: dict[str, list[object]] = {
+        "model": [
+            config.model,
+            f"{weights:,} parameters",
+            config.mean and f"mean {_numbers(config.mean)}",
+            config.std and f"std {_numbers(config.std)}",
+        ],
+        "data": [
+            f"{config.data}: {facts.sizes['train']:,} training images",
+            f"{facts.sizes['val']:,} {choosers}",
+            f"{facts.classes} classes",
+            facts.framing,
+            f"augment {config.augment}",
+        ],
+        "threat": [plan.threat, method.warmup and f"reached after {method.warmup:.0%} of the run"],
+        "method": [
+            f"{config.method}: {length}",
+            f"batch size {config.batch_size}",
+            config.phases and f"{len(config.phases)} phases with their own sizes",
+            f"{method.optimiser.kind} at lr {config.lr:g}",
+            f"seed {config.seed}",
+        ],
+        "device": [
+            config.device,
+            config.precision,
+            processes > 1 and f"{processes} processes",
+            config.micro_batch_size and f"micro-batches of {config.micro_batch_size}",
+        ],
+    }
+    return "\n".join(
+        f"{heading:8}{', '.join(str(item) for item in items if item)}"
+        for heading, items in lines.items()
+    )
+
+
+def _numbers(values: tuple[float, ...]) -> str:
+    return " ".join(f"{value:.4g}" for value in values)
