@@ -18,6 +18,10 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # the toys are too small to share out
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=10, help="how often test_kills.py kills a run")
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_elsewhere(tmp_path, monkeypatch):
     torch.manual_seed(0)

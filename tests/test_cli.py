@@ -49,7 +49,7 @@ def test_the_main_job_on_the_sample(command):
     assert kept["suite"] == "standard" and kept["robust_accuracy"] > 0.62
     page = Path("runs/sample-fast/report.html").read_text()
     assert f"{kept['robust_accuracy']:.1%}" in page and "Ankle boot" in page
-    assert page.count("data:image/png") == 24 and page.count("data:image/svg") == 3
+    assert page.count("data:image/png") == 24 and page.count("data:image/svg") == 6
     assert "http" not in page.replace("http-equiv", "")
 
 
@@ -169,7 +169,7 @@ def test_divergence_fails_without_a_traceback(command, npz):
     assert (code, out) == (1, "") and "diverged" in err
 
 
-@pytest.mark.parametrize("kind", ["methods", "attacks", "suites", "models", "data"])
+@pytest.mark.parametrize("kind", ["methods", "attacks", "suites", "models", "data", "studies"])
 def test_every_listed_name_is_described(command, kind):
     names = verdict(command, f"list {kind}")
     assert names and all(summary and "\n" not in summary for summary in names.values())

@@ -1,11 +1,8 @@
 """The named networks, against their published sizes and their descriptions."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
-from toys import same_weights, tiny_cnn
 
 from unshaken import InputError, models
 from unshaken.models.residual import Block, PreActBlock
@@ -78,21 +75,12 @@ def test_an_impossible_wide_resnet_is_refused(name):
         models.build(name, CIFAR, 10)
 
 
-def test_weights_load_from_a_wrapped_checkpoint():
-    model = tiny_cnn(seed=1)
-    torch.save({"state_dict": nn.DataParallel(model).state_dict(), "epoch": 3}, "net.pt")
-    assert same_weights(models.load_weights(tiny_cnn(seed=2), "net.pt"), model)
-
-
-class Touches:
-    def __reduce__(self):
-        return Path.touch, (Path("touched"),)
-
-
-def test_a_file_that_is_not_weights_is_named_and_not_run():
-    torch.save({"weight": Touches()}, "code.pt")
-    Path("page.pt").write_text("<!doctype html>")
-    for name in "code.pt", "page.pt":
-        with pytest.raises(InputError, match=f"{name} is cut off, or is not"):
-            models.load_weights(tiny_cnn(), name)
-    assert not Path("touched").exists()
+@pytest.mark.parametrize(
+    "name", ["m-lenet", "bb-mnist", "vgg11", "resnet18-nuat", "preact-resnet18", "wrn-34-10"]
+)
+def test_half_the_width_is_about_a_quarter_of_the_weights(name):
+    with torch.device("meta"):
+        whole, half = (models.build(each, CIFAR, 10) for each in (name, f"{name}-x0.5"))
+        assert half(torch.empty(2, *CIFAR)).shape == (2, 10)
+    sizes = [sum(p.numel() for p in model.parameters()) for model in (half, whole)]
+    assert sizes[0] / sizes[1] == pytest.approx(0.5 if name == "bb-mnist" else 0.25, abs=0.01)

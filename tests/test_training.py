@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 from torch import nn
-from toys import Around, patterns, same_weights, tiny_cnn
+from toys import Around, patterns, same_weights, tiny_cnn, untimed
 
 import unshaken
 from unshaken import InputError, TrainingError
@@ -29,10 +29,6 @@ def train(model="small-cnn", data=DATA, **options):
 
 def snapshot(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-
-
-def untimed(history):
-    return [{key: value for key, value in row.items() if key != "seconds"} for row in history]
 
 
 def script_scores(monkeypatch, *scores):

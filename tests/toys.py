@@ -1,6 +1,9 @@
 """Small models and data for the tests."""
 
+from pathlib import Path
+
 import torch
+from PIL import Image
 from torch import nn
 
 
@@ -61,3 +64,16 @@ class PassCounter:
 def same_weights(a, b):
     a, b = a.state_dict(), b.state_dict()
     return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def save_folder(folder, images, labels, names=None):
+    """One PNG file per image, in a folder per class."""
+    for number, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
+        place = Path(folder, names[label] if names else str(label))
+        place.mkdir(parents=True, exist_ok=True)
+        pixels = (image * 255).round().byte().permute(1, 2, 0).squeeze(2).numpy()
+        Image.fromarray(pixels).save(place / f"{number:04}.png")
+
+
+def untimed(history):
+    return [{key: value for key, value in row.items() if key != "seconds"} for row in history]

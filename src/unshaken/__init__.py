@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from unshaken.models import Standardise
     from unshaken.reports import report
     from unshaken.runs import load
+    from unshaken.studies import reproduce
     from unshaken.threat import Threat
     from unshaken.training import parts
     from unshaken.training.api import resume, train
@@ -44,6 +45,7 @@ __all__ = [
     "parts",
     "predict",
     "report",
+    "reproduce",
     "resume",
     "train",
 ]
@@ -67,6 +69,7 @@ _HOMES = {
     "parts": "training",
     "predict": "delivery",
     "report": "reports",
+    "reproduce": "studies",
     "resume": "training.api",
     "train": "training.api",
 }

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from torch import nn
 
-from unshaken import attacks, models
+from unshaken import attacks, models, studies
 from unshaken.data import NAMED_DATA
-from unshaken.errors import InputError, Interrupted, choose
+from unshaken.errors import Interrupted, choose
 from unshaken.evaluation import suites
 from unshaken.evaluation.api import evaluate
 from unshaken.evaluation.candidate import Candidate
@@ -73,16 +72,6 @@ def labels_from_flag(text: str) -> dict[str, Any]:
     return {name.strip(): target.strip() for name, _, target in pairs}
 
 
-def attack_from_flag(text: str) -> attacks.Attack:
-    """NAME, or NAME:KEY=VALUE,KEY=VALUE with the attack's own options."""
-    name, _, options = text.partition(":")
-    try:
-        values = yaml.safe_load("{" + options.replace("=", ": ") + "}")
-    except yaml.YAMLError:
-        raise InputError(f"Cannot read {text!r}. Write it as pgd:steps=50,restarts=2.") from None
-    return attacks.named(name, **{str(key): value for key, value in values.items()})
-
-
 def catalogue(kind: str) -> dict[str, str]:
     """Names, each with a line about it."""
     kinds = {
@@ -93,6 +82,7 @@ def catalogue(kind: str) -> dict[str, str]:
         "suites": suites.SUITES,
         "models": {name: summary for name, (_, summary) in models.ARCHITECTURES.items()}
         | models.OTHER_FORMS,
+        "studies": studies.summaries(),
         "data": {name: named.summary for name, named in NAMED_DATA.items()},
     }
     return choose("list", kind, kinds)

@@ -62,4 +62,6 @@ def portion(tick: Tick, done: int, parts: int) -> Tick:
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+    if seconds > 100 * 3600:
+        return f"{seconds / 86400:,.0f} days"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -1,7 +1,7 @@
 """The base of every configurable thing: a frozen, validated value that round-trips through YAML."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeGuard
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -39,15 +39,36 @@ class Settings(BaseModel):
             raise InputError(_first_problem(error)) from None
 
     def but(self, **changes: Any) -> Self:
-        """A copy with some settings changed. A mapping changes only the keys that it names."""
+        """A copy with some settings changed. A mapping changes only the keys that it names.
+
+        In a list of parts, such as a method's loss, the keys are positions from 0.
+        """
         merged = dict(self)
         for key, change in changes.items():
             part = merged.get(key)
             if isinstance(part, Settings) and isinstance(change, Mapping):
                 kind = getattr(part, "kind", None)
                 change = {**dict(part), **change} if change.get("kind", kind) == kind else change
+            elif _is_list_of_parts(part) and isinstance(change, Mapping):
+                change = _with_items_changed(key, part, change)
             merged[key] = change
         return type(self)(**merged)
+
+
+def _is_list_of_parts(value: object) -> TypeGuard[tuple[Settings, ...]]:
+    return isinstance(value, tuple) and bool(value) and isinstance(value[0], Settings)
+
+
+def _with_items_changed(
+    key: str, parts: tuple[Settings, ...], changes: Mapping[Any, Any]
+) -> list[Settings]:
+    for position, change in changes.items():
+        if position not in range(len(parts)) or not isinstance(change, Mapping):
+            raise InputError(
+                f"{key}: write a list, or changes by position from 0 to {len(parts) - 1}, "
+                "as in {0: {weight: 2}}."
+            )
+    return [part.but(**changes.get(position, {})) for position, part in enumerate(parts)]
 
 
 def _first_problem(error: ValidationError) -> str:

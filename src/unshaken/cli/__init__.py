@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from unshaken import __version__
-from unshaken.cli import delivery, evaluation, training
+from unshaken.cli import delivery, evaluation, results, training
 from unshaken.cli.options import BAD_INPUT, FAILED, AsJson
 from unshaken.errors import InputError, TrainingError
 
@@ -21,6 +21,8 @@ app = typer.Typer(
 app.command()(training.train)
 app.command()(training.resume)
 app.command("eval")(evaluation.evaluate)
+app.command()(results.report)
+app.command()(results.reproduce)
 app.command()(delivery.export)
 app.command()(delivery.predict)
 app.command()(delivery.attack)

@@ -86,11 +86,11 @@ def attack(
     quiet: o.Quiet = False,
 ) -> None:
     """Write a PNG for each picture that tries to change the model's answer."""
-    from unshaken import delivery, jobs
+    from unshaken import attacks, delivery
 
     options = o.given(context, *o.OF_CANDIDATE)
     if attack is not None:
-        options["attack"] = jobs.attack_from_flag(attack)
+        options["attack"] = attacks.from_text(attack)
     attempts = delivery.attack_pictures(o.candidate(context), **options, progress=not quiet)
     lines = (
         f"{plain(a.written)}\t{plain(f'{a.before} -> {a.after}' if a.fools_model else a.before)}"

@@ -61,7 +61,7 @@ def evaluate(
 ) -> None:
     """Measure a model's clean and robust accuracy."""
     with o.working(context) as display:
-        from unshaken import jobs
+        from unshaken import attacks, jobs
 
         options = o.given(context, *o.OF_CANDIDATE, "masking", "attack")
         if eps is not None:
@@ -69,7 +69,7 @@ def evaluate(
         if labels is not None:
             options["labels"] = jobs.labels_from_flag(labels)
         if suite or attack:
-            options["suite"] = [*(suite or ()), *map(jobs.attack_from_flag, attack or ())]
+            options["suite"] = [*(suite or ()), *map(attacks.from_text, attack or ())]
         if masking:
             return _show_masking(o.candidate(context), options, as_json)
         options.pop("require", None)

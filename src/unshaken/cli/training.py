@@ -35,6 +35,7 @@ def train(
     mean: o.Mean = None,
     std: o.Std = None,
     trust: o.Trust = False,
+    limit: Annotated[Whole, Option(help="Train on only this many images.")] = None,
     val: Annotated[Text, Option(help="More data, or a count or share to hold out.")] = None,
     test: Annotated[Number, Option(help="To hold out of data that has no test split.")] = None,
     select_on: Annotated[Text, Option(help="val (default), or test to reproduce papers.")] = None,

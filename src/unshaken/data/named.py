@@ -1,13 +1,15 @@
 """The data sets that have a name."""
 
+import gzip
 import os
 import sys
+import zlib
 from collections.abc import Callable
-from contextlib import redirect_stdout
-from dataclasses import dataclass, field, replace
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -34,12 +36,20 @@ def cache_folder() -> Path:
     return Path(os.environ.get("UNSHAKEN_DATA") or Path(caches, "unshaken")).expanduser()
 
 
+class Extent(NamedTuple):
+    training: int
+    test: int
+    shape: tuple[int, ...]
+    classes: int
+
+
 @dataclass(frozen=True)
 class Named:
     summary: str
     find: Callable[[str, Path], Source]
     """Takes the set's name and its folder."""
-    usual: dict[str, Any] = field(default_factory=dict)
+    extent: Extent
+    usual: dict[str, Any]
 
 
 def open_named(name: str, folder: Path | None) -> Source:
@@ -79,14 +89,22 @@ def _fetch(kind: str, split: str, name: str, folder: Path) -> Any:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f".{name}.lock"), redirect_stdout(sys.stderr):
+            _unpack_idx_files(folder / kind / "raw")
             return make(download=True)
     except (RuntimeError, OSError, EOFError) as error:
         addresses, place = _by_hand(getattr(datasets, kind), folder)
         raise InputError(
-            f"Could not download {name} ({first_line(error)}). Without a connection, fetch "
+            f"Could not download {name} ({first_line(error).rstrip(':')}). Without a connection, fetch "
             f"{listing(addresses)} elsewhere, and put the files into {place}. To use another "
             f"folder, write {name}:FOLDER, or set UNSHAKEN_DATA."
         ) from None
+
+
+def _unpack_idx_files(raw: Path) -> None:
+    """torchvision would download them again if they were compressed anew, as Debian's are."""
+    for archive in raw.glob("*-ubyte.gz"):
+        with suppress(EOFError, gzip.BadGzipFile, zlib.error):  # left by a broken download
+            archive.with_suffix("").write_bytes(gzip.decompress(archive.read_bytes()))
 
 
 def _by_hand(dataset: Any, folder: Path) -> tuple[list[str], Path]:
@@ -120,6 +138,7 @@ def _imagenet(resize: int, size: int, subset: bool, name: str, folder: Path) -> 
     return replace(source, own_framing=lambda _: Framing(size=size, channels=3, kept=size / resize))
 
 
+GREY, SMALL = (1, 28, 28), (3, 32, 32)
 COLOUR = {"eps": 8 / 255}
 FBF_PHASES = [  # Wong et al. (2020): small images first, which are cheap
     {"start": 0, "shrink": 160, "image_size": 128, "batch_size": 512},
@@ -128,24 +147,52 @@ FBF_PHASES = [  # Wong et al. (2020): small images first, which are cheap
 ]
 IMAGENET_SCALING = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 NAMED_DATA = {
-    "sample": Named("embedded: 10,000 + 1,000 images of Fashion-MNIST", _sample, {"eps": 0.1}),
-    "mnist": Named("handwritten digits", partial(_torchvision, "MNIST", DIGITS), {"eps": 0.3}),
-    "fashion-mnist": Named(
-        "grey garments", partial(_torchvision, "FashionMNIST", GARMENTS), {"eps": 0.1}
+    "sample": Named(
+        "embedded: 10,000 + 1,000 images of Fashion-MNIST",
+        _sample,
+        Extent(10_000, 1_000, GREY, 10),
+        {"eps": 0.1},
     ),
-    "cifar10": Named("small photos, 10 classes", partial(_torchvision, "CIFAR10", None), COLOUR),
-    "cifar100": Named("the same, 100 classes", partial(_torchvision, "CIFAR100", None), COLOUR),
+    "mnist": Named(
+        "handwritten digits",
+        partial(_torchvision, "MNIST", DIGITS),
+        Extent(60_000, 10_000, GREY, 10),
+        {"eps": 0.3},
+    ),
+    "fashion-mnist": Named(
+        "grey garments",
+        partial(_torchvision, "FashionMNIST", GARMENTS),
+        Extent(60_000, 10_000, GREY, 10),
+        {"eps": 0.1},
+    ),
+    "cifar10": Named(
+        "small photos, 10 classes",
+        partial(_torchvision, "CIFAR10", None),
+        Extent(50_000, 10_000, SMALL, 10),
+        COLOUR,
+    ),
+    "cifar100": Named(
+        "the same, 100 classes",
+        partial(_torchvision, "CIFAR100", None),
+        Extent(50_000, 10_000, SMALL, 100),
+        COLOUR,
+    ),
     "svhn": Named(
-        "house numbers", partial(_torchvision, "SVHN", DIGITS), COLOUR | {"augment": "none"}
+        "house numbers",
+        partial(_torchvision, "SVHN", DIGITS),
+        Extent(73_257, 26_032, SMALL, 10),
+        COLOUR | {"augment": "none"},
     ),
     "imagenet100": Named(
         "100 classes of a local ImageNet folder",
         partial(_imagenet, 256, 224, True),
+        Extent(128_000, 5_000, (3, 224, 224), 100),
         COLOUR | {"augment": FROM_FILES, "val": 0.2},
     ),
     "imagenet": Named(
         "ImageNet-1k, from a local folder",
         partial(_imagenet, 352, 288, False),
+        Extent(1_281_167, 50_000, (3, 288, 288), 1000),
         {"eps": 4 / 255, "augment": FROM_FILES, "phases": FBF_PHASES, **IMAGENET_SCALING},
     ),
 }

@@ -36,7 +36,8 @@ class Source:
         def read(split: str, framing: Framing | None) -> Images:
             paths, words = zip(*listing.splits[split], strict=True)
             labels, names = numbered(words, listing.classes, order)
-            return Images(Pictures(paths, framing or own_framing(None)), labels, names)
+            assert framing is not None  # `first_of` finds one for files
+            return Images(Pictures(paths, framing), labels, names)
 
         every = [path for split in sorted(listing.splits) for path, _ in listing.splits[split]]
         own_framing = partial(usual_framing, every)
@@ -65,9 +66,10 @@ class Source:
     def first_of(self, *wanted: str) -> Images:
         for split in wanted:
             if split in self.splits:
+                if self.own_framing:
+                    return self.splits[split](self.framing or self.own_framing(None))
                 images = self.splits[split](self.framing)
-                from_files = self.own_framing is not None
-                return self.framing.lazily(images) if self.framing and not from_files else images
+                return self.framing.lazily(images) if self.framing else images
         raise InputError(
             f"{self.name} has no training images. Add a train split, or x_train and y_train."
         )

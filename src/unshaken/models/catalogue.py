@@ -11,7 +11,9 @@ from unshaken.errors import InputError, choose
 from unshaken.models import plain, residual
 from unshaken.models.layers import Shape
 
-Builder = Callable[[Shape, int], nn.Module]
+Builder = Callable[..., nn.Module]
+"""Takes an image's shape, the class count and, for most networks, a share of the width."""
+
 MAX_DEPTH, MAX_WIDEN = 124, 32
 
 
@@ -63,14 +65,23 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 }
 
 
+def can_narrow(name: str) -> bool:
+    """Whether NAME-x0.25 is this network at a quarter of its width."""
+    return name.startswith(("m-lenet", "bb-mnist", "vgg11", "resnet18", "preact-", "wrn-"))
+
+
 def build(name: str, shape: Shape, classes: int, activation: str = "relu") -> nn.Module:
     """A newly initialised network for images of this shape."""
+    narrow = re.fullmatch(r"(.+)-x(0\.\d+)", name)
+    name, share = (
+        (narrow[1], [float(narrow[2])]) if narrow and can_narrow(narrow[1]) else (name, [])
+    )
     if wide := re.fullmatch(r"wrn-(\d+)-(\d+)(-nuat)?", name):
         builder = _wide_resnet(int(wide[1]), int(wide[2]), nuat=bool(wide[3]))
     else:
         builder, _ = choose("model", name, ARCHITECTURES)
     replacement = choose("activation", activation, ACTIVATIONS)
-    network = builder(tuple(shape), classes)
+    network = builder(tuple(shape), classes, *share)
     for path, layer in list(network.named_modules()):
         if isinstance(layer, nn.ReLU):
             network.set_submodule(path, replacement())

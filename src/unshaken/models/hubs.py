@@ -172,12 +172,13 @@ class HuggingFace:
         config = AutoConfig.for_model(**settings | ({"num_labels": classes} if classes else {}))
         if not trained:
             return Classifier.from_config(config, trust_remote_code=False).float()
-        model, outcome = Classifier.from_pretrained(
-            name,
-            **({"config": config, "ignore_mismatched_sizes": True} if classes else {}),
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        with _without_chatter():
+            model, outcome = Classifier.from_pretrained(
+                name,
+                **({"config": config, "ignore_mismatched_sizes": True} if classes else {}),
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
         if not classes and outcome["missing_keys"]:
             raise InputError(f"hf:{name} has no trained classifier. Fine-tune it first.")
         return model.float()
@@ -195,6 +196,22 @@ class HuggingFace:
             stretch=whole or not size.get("shortest_edge"),
             interpolation=RESAMPLING.get(steps.get("resample", 2), "bilinear"),
         )
+
+
+@contextmanager
+def _without_chatter() -> Iterator[None]:
+    """transformers would draw a bar, and warn about the head that was replaced on purpose."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
 
 
 def _only_structure(config: Blueprint) -> Blueprint:

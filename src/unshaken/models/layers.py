@@ -59,6 +59,10 @@ def _decimals(values: Tensor) -> list[float]:
     return [float(str(value)) for value in values.float().cpu().flatten().numpy()]
 
 
+def narrowed(width: int, share: float) -> int:
+    return max(2, round(width * share))
+
+
 def conv_norm(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> list[nn.Module]:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
     return [conv, nn.BatchNorm2d(outputs)]

@@ -4,7 +4,7 @@ import math
 
 from torch import nn
 
-from unshaken.models.layers import Shape, conv_norm, pooled_classifier
+from unshaken.models.layers import Shape, conv_norm, narrowed, pooled_classifier
 
 
 def small_cnn(shape: Shape, classes: int) -> nn.Module:
@@ -21,30 +21,32 @@ def small_cnn(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(*layers, *hidden, nn.Linear(128, classes))
 
 
-def m_lenet(shape: Shape, classes: int) -> nn.Module:
+def m_lenet(shape: Shape, classes: int, share: float = 1) -> nn.Module:
     channels, height, width = shape
     layers: list[nn.Module] = []
-    for inputs, outputs in (channels, 32), (32, 64):
+    first, second, units = (narrowed(size, share) for size in (32, 64, 512))
+    for inputs, outputs in (channels, first), (first, second):
         layers += [nn.Conv2d(inputs, outputs, 5, padding=2), nn.ReLU()]
         layers += [nn.Conv2d(outputs, outputs, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
-    hidden = [nn.Flatten(), nn.Linear(64 * (height // 4) * (width // 4), 512), nn.ReLU()]
-    return nn.Sequential(*layers, *hidden, nn.Linear(512, classes))
+    hidden = [nn.Flatten(), nn.Linear(second * (height // 4) * (width // 4), units), nn.ReLU()]
+    return nn.Sequential(*layers, *hidden, nn.Linear(units, classes))
 
 
-def bb_mnist(shape: Shape, classes: int) -> nn.Module:
+def bb_mnist(shape: Shape, classes: int, share: float = 1) -> nn.Module:
     channels, height, width = shape
-    convs = [nn.Conv2d(channels, 64, 5), nn.ReLU(), nn.Conv2d(64, 64, 5), nn.ReLU()]
-    features = 64 * max(1, height - 8) * max(1, width - 8)
+    maps = narrowed(64, share)
+    convs = [nn.Conv2d(channels, maps, 5), nn.ReLU(), nn.Conv2d(maps, maps, 5), nn.ReLU()]
+    features = maps * max(1, height - 8) * max(1, width - 8)
     hidden = [nn.Dropout(0.25), nn.Flatten(), nn.Linear(features, 128), nn.ReLU()]
     return nn.Sequential(*convs, *hidden, nn.Dropout(0.5), nn.Linear(128, classes))
 
 
-def vgg11(shape: Shape, classes: int) -> nn.Module:
+def vgg11(shape: Shape, classes: int, share: float = 1) -> nn.Module:
     inputs = shape[0]
     layers: list[nn.Module] = []
     for stage in (64,), (128,), (256, 256), (512, 512), (512, 512):
-        for outputs in stage:
+        for outputs in (narrowed(width, share) for width in stage):
             layers += [*conv_norm(inputs, outputs), nn.ReLU()]
             inputs = outputs
         layers.append(nn.MaxPool2d(2, ceil_mode=True))  # rounding up lets 28 x 28 images through
-    return nn.Sequential(*layers, *pooled_classifier(512, classes))
+    return nn.Sequential(*layers, *pooled_classifier(inputs, classes))

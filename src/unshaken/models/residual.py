@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from unshaken.models.layers import Shape, conv_norm, pooled_classifier
+from unshaken.models.layers import Shape, conv_norm, narrowed, pooled_classifier
 
 RESNET_WIDTHS = (64, 128, 256, 512)
 
@@ -62,20 +62,24 @@ def _network(
     return nn.Sequential(parts | {"head": nn.Sequential(*head)})
 
 
-def resnet18(shape: Shape, classes: int, nuat: bool = False) -> nn.Module:
-    stem = [*conv_norm(shape[0], 64), nn.ReLU()]
-    head = pooled_classifier(512, classes)
-    return _network(stem, 64, partial(Block, nuat=nuat), RESNET_WIDTHS, 2, head)
+def resnet18(shape: Shape, classes: int, share: float = 1, nuat: bool = False) -> nn.Module:
+    widths = [narrowed(width, share) for width in RESNET_WIDTHS]
+    stem = [*conv_norm(shape[0], widths[0]), nn.ReLU()]
+    head = pooled_classifier(widths[-1], classes)
+    return _network(stem, widths[0], partial(Block, nuat=nuat), widths, 2, head)
 
 
-def preact_resnet18(shape: Shape, classes: int) -> nn.Module:
-    stem = [nn.Conv2d(shape[0], 64, 3, 1, 1, bias=False)]
-    head = [nn.BatchNorm2d(512), nn.ReLU(), *pooled_classifier(512, classes)]
-    return _network(stem, 64, PreActBlock, RESNET_WIDTHS, 2, head)
+def preact_resnet18(shape: Shape, classes: int, share: float = 1) -> nn.Module:
+    widths = [narrowed(width, share) for width in RESNET_WIDTHS]
+    stem = [nn.Conv2d(shape[0], widths[0], 3, 1, 1, bias=False)]
+    head = [nn.BatchNorm2d(widths[-1]), nn.ReLU(), *pooled_classifier(widths[-1], classes)]
+    return _network(stem, widths[0], PreActBlock, widths, 2, head)
 
 
-def wide_resnet(shape: Shape, classes: int, depth: int, widen: int, nuat: bool) -> nn.Module:
-    widths = [16 * widen, 32 * widen, 64 * widen]
+def wide_resnet(
+    shape: Shape, classes: int, share: float = 1, *, depth: int, widen: int, nuat: bool
+) -> nn.Module:
+    widths = [narrowed(width * widen, share) for width in (16, 32, 64)]
     stem = [nn.Conv2d(shape[0], 16, 3, 1, 1, bias=nuat)]
     norm = nn.BatchNorm2d(widths[-1], momentum=0.9 if nuat else 0.1)
     head = [norm, nn.ReLU(), *pooled_classifier(widths[-1], classes)]

@@ -1,104 +1,104 @@
-"""One self-contained page about a run or an evaluation."""
+"""One page about a run or an evaluation, or about several side by side."""
 
-import base64
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from safetensors.torch import load_file
-from torch import Tensor
-
-from unshaken.errors import InputError
-from unshaken.evaluation.pictures import encode_png
-from unshaken.evaluation.store import GALLERY, VERDICT
-from unshaken.progress import duration
-from unshaken.reports.plots import line_chart
-from unshaken.runs import RunFolder, files, is_run
-from unshaken.threat import Threat
+from unshaken.errors import InputError, choose
+from unshaken.reports import charts, html
+from unshaken.reports.entries import Entry, read_entries
+from unshaken.reports.tables import Table
+from unshaken.runs import files
 
 REPORT = "report.html"
-VALIDATION_LINES = {
-    "val_clean_accuracy": "clean",
-    "val_robust_accuracy": "robust (quick attack)",
-    "live_val_clean_accuracy": "clean, live weights",
-    "live_val_robust_accuracy": "robust, live weights",
-}
-TRAINING_LINES = {
-    "true_class_probability": "true-class probability",
-    "loss_0.0_share": "share with loss below 0.5",
-}
+MOST_ENTRIES = 100
 
 
-def report(folder: str | PathLike[str]) -> Path:
-    """Write report.html into the folder of a run or an evaluation, and return its path."""
-    path = Path(folder).expanduser()
-    verdict = files.read_json(path / VERDICT) if (path / VERDICT).exists() else None
-    run = RunFolder(path) if is_run(path) else None
-    if verdict is None and run is None:
-        raise InputError(f"{path} holds neither a run nor an evaluation. Check the path.")
-    templates = Environment(
-        loader=PackageLoader("unshaken.reports", "."), autoescape=True, undefined=StrictUndefined
+def report(
+    folder: str | PathLike[str],
+    *others: str | PathLike[str],
+    out: str | PathLike[str] | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Draw the folder of a run or an evaluation, or compare several. Returns the file's path.
+
+    `out` is by default report.html in a lone folder, and compare.html for several. If it ends in
+    .md, .tex or .csv, it gets the table of verdicts alone.
+    """
+    folders = [Path(each).expanduser() for each in (folder, *others)]
+    if len(folders) > MOST_ENTRIES:
+        raise InputError(f"A page compares at most {MOST_ENTRIES} folders, not {len(folders)}.")
+    usual = Path("compare.html") if others else folders[0] / REPORT
+    path = usual if out is None else Path(out).expanduser()
+    kind = path.suffix.lower()
+    choose("report format", kind, dict.fromkeys((".html", ".md", ".tex", ".csv")))
+    if path.exists() and not (overwrite or path == folders[0] / REPORT or html.is_ours(path)):
+        raise InputError(f"{path} already exists. Choose another name, or add --overwrite.")
+    entries = read_entries(folders)
+    table = _verdicts(entries)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if kind == ".csv":
+        rows = zip(table.rows, entries, strict=True)
+        cells = [
+            dict(zip(table.headings, row, strict=True), Findings=" ".join(e.findings))
+            for row, e in rows
+        ]
+        files.write_csv(path, cells, cells[0])
+    elif kind == ".html":
+        files.write(path, _page(entries, table))
+    else:
+        files.write(path, table.as_markdown() if kind == ".md" else table.as_latex())
+    return path
+
+
+def _page(entries: Sequence[Entry], verdicts: Table) -> str:
+    return html.render(
+        "report",
+        entries=entries,
+        verdicts=verdicts,
+        verdict_charts=list(charts.verdict_charts(entries)),
+        training_charts=list(charts.training_charts(entries)),
+        best_and_last=_best_and_last(entries),
     )
-    templates.filters |= {"percent": "{:.1%}".format, "count": "{:,}".format, "duration": duration}
-    history = run.history() if run else []
-    page = templates.get_template("report.html.jinja").render(
-        title=path.resolve().name,
-        verdict=verdict,
-        threat=verdict and Threat(verdict["eps"], verdict["norm"]),
-        gallery=list(_gallery(path, verdict)) if verdict else [],
-        charts=dict(_charts(history, verdict)),
-        history=history,
-        config=run and run.config(),
-        facts=run and run.facts(),
-    )
-    files.write(path / REPORT, page)
-    return path / REPORT
 
 
-def _charts(history: list[dict[str, float]], verdict: Any) -> Iterator[tuple[str, str]]:
-    def over_epochs(lines: dict[str, str], percent: bool) -> str:
-        shown = {
-            name: [row[key] for row in history] for key, name in lines.items() if key in history[0]
-        }
-        return _embed("svg+xml", line_chart([r["epoch"] for r in history], "epoch", shown, percent))
+def _verdicts(entries: Sequence[Entry]) -> Table:
+    def cells(entry: Entry) -> list[str]:
+        if not (verdict := entry.verdict):
+            return ["no verdict", *[""] * 5]
+        shares = (f"{verdict[key]:.1%}" for key in ("robust_accuracy", "clean_accuracy"))
+        interval = "{:.1%} to {:.1%}".format(*verdict["interval"])
+        return [
+            next(shares),
+            interval,
+            next(shares),
+            str(entry.threat),
+            verdict["suite"],
+            str(verdict["count"]),
+        ]
 
-    if verdict and len(curve := verdict["curve"]) > 1:
-        lines = {"robust": [point["robust_accuracy"] for point in curve]}
-        chart = line_chart([point["eps"] for point in curve], "eps", lines, percent=True)
-        yield "Robust accuracy against the budget", _embed("svg+xml", chart)
-    if history:
-        yield "Accuracy on validation images", over_epochs(VALIDATION_LINES, percent=True)
-        yield "Training loss", over_epochs({"loss": "loss"}, percent=False)
-        yield "Fit to the training examples", over_epochs(TRAINING_LINES, percent=True)
-
-
-def _gallery(path: Path, verdict: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    names = verdict["data"]["class_names"] or []
-
-    def name(label: int) -> str:
-        return names[label] if 0 <= label < len(names) else f"class {label}"
-
-    with files.reading(path / GALLERY):
-        kept = load_file(path / GALLERY)
-    rows = zip(kept["index"].tolist(), kept["clean"], kept["adversarial"], strict=True)
-    for index, clean, adversarial in rows:
-        change = adversarial - clean
-        yield {
-            "index": index,
-            "label": name(verdict["labels"][index]),
-            "prediction": name(verdict["adversarial_predictions"][index]),
-            "clean": _picture(clean),
-            "change": _picture(0.5 + change / (2 * change.abs().max().clamp_min(1e-12))),
-            "adversarial": _picture(adversarial),
-        }
+    headings = ("Name", "Robust", "95% interval", "Clean", "Threat", "Suite", "Images", "Method")
+    rows = [[e.name, *cells(e), e.config.method if e.config else ""] for e in entries]
+    findings = (f"{entry.name}: {finding}" for entry in entries for finding in entry.findings)
+    return Table("Verdicts", headings, rows, [*_differences(entries), *findings])
 
 
-def _picture(image: Tensor) -> str:
-    visible = image[:3] if len(image) >= 3 else image[:1]
-    return _embed("png", encode_png((visible * 255).round().byte()))
+def _differences(entries: Sequence[Entry]) -> Iterator[str]:
+    verdicts = [entry.verdict for entry in entries if entry.verdict]
+    conditions = {
+        "test images": {verdict["data"]["sha256"] for verdict in verdicts},
+        "threats": {entry.threat for entry in entries if entry.verdict},
+        "suites": {verdict["suite"] for verdict in verdicts},
+    }
+    if differing := [name for name, values in conditions.items() if len(values) > 1]:
+        yield f"Not comparable: these figures come from different {' and '.join(differing)}."
 
 
-def _embed(kind: str, content: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+def _best_and_last(entries: Sequence[Entry]) -> Table:
+    def cells(row: dict[str, float]) -> list[str]:
+        shares = (f"{row[f'val_{kind}_accuracy']:.1%}" for kind in ("clean", "robust"))
+        return [f"{row['epoch']:g}", *shares]
+
+    rows = [[e.name, *cells(e.best_row), *cells(e.history[-1])] for e in entries if e.best_row]
+    headings = ("Name", "Best epoch", "Clean", "Robust", "Last epoch", "Clean", "Robust")
+    return Table("Best against last", headings, rows)

@@ -43,6 +43,7 @@ class Config(Settings):
     std: Deviation | None = None
     data: str = "sample"
     image_size: ImageSize | None = None
+    limit: Annotated[Count, Field(ge=4)] | None = None
     val: HoldOut | str | None = Field(None, union_mode="left_to_right")
     test: HoldOut | None = None
     augment: str | None = None

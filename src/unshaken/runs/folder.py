@@ -75,7 +75,8 @@ class RunFolder:
         return Facts(**files.read_json(self.path / FACTS))
 
     def history(self) -> list[dict[str, float]]:
-        path = self.path / "metrics.csv"
+        if not (path := self.path / "metrics.csv").exists() and not self.facts().finished:
+            return []
         with files.reading(path), path.open(newline="", encoding="utf-8-sig") as file:
             return [{k: json.loads(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unshaken.data import Images, Source, open_data
-from unshaken.data.holdout import hold_out, usual_validation_size
+from unshaken.data.holdout import first_of_each_class, hold_out, usual_validation_size
 from unshaken.data.labels import numbered_like
 from unshaken.errors import InputError
 from unshaken.runs import Config
@@ -64,9 +64,10 @@ def split(source: Source, everything: Images, config: Config, given: Any, load: 
     elif config.test:
         training, test = hold_out(everything, config.test)
 
+    val: Any = None
     if test and on_test:
-        return Splits(everything, training, test, test, None)
-    if given is not None or isinstance(config.val, str):
+        validation = test
+    elif given is not None or isinstance(config.val, str):
         other = open_data(config.val if given is None else given)
         if other.name is not None and other.name == source.name:
             raise InputError(
@@ -74,8 +75,12 @@ def split(source: Source, everything: Images, config: Config, given: Any, load: 
             )
         other = intake_of(everything.shape, source.framing, None).frame(other, None, None)
         validation = beside(other.first_of("val", "test", "all", "train"), True)
-        return Splits(everything, training, validation, test, other.name or FROM_PYTHON)
-    if config.val is None and {"val", "test"} <= source.splits.keys():
-        return Splits(everything, training, beside(source.first_of("val"), True), test, None)
-    size = config.val or source.usual.get("val") or usual_validation_size(len(training))
-    return Splits(everything, *hold_out(training, size), test, size)
+        val = other.name or FROM_PYTHON
+    elif config.val is None and {"val", "test"} <= source.splits.keys():
+        validation = beside(source.first_of("val"), True)
+    else:
+        val = config.val or source.usual.get("val") or usual_validation_size(len(training))
+        training, validation = hold_out(training, val)
+    if config.limit and config.limit < len(training):
+        training = training.select(first_of_each_class(training.labels, config.limit))
+    return Splits(everything, training, validation, test, val)

@@ -1,0 +1,91 @@
+"""What a report reads from the folder of a run or an evaluation."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from unshaken.errors import InputError
+from unshaken.evaluation import result
+from unshaken.evaluation.pictures import encode_png
+from unshaken.evaluation.store import GALLERY, VERDICT
+from unshaken.runs import Config, Facts, RunFolder, files, is_run
+from unshaken.threat import Threat
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    path: Path
+    verdict: dict[str, Any] | None
+    config: Config | None
+    facts: Facts | None
+    history: list[dict[str, float]]
+
+    @property
+    def threat(self) -> Threat | None:
+        return Threat(self.verdict["eps"], self.verdict["norm"]) if self.verdict else None
+
+    @property
+    def findings(self) -> Sequence[str]:
+        return (
+            self.verdict["findings"] if self.verdict else self.facts.findings if self.facts else ()
+        )
+
+    @property
+    def best_row(self) -> dict[str, float] | None:
+        epoch = self.facts.best_epoch if self.facts else None
+        return next((row for row in self.history if row["epoch"] == epoch), None)
+
+    def gallery(self) -> Iterator[dict[str, Any]]:
+        """The first few broken images, as PNG bytes with their classes."""
+        if not (verdict := self.verdict):
+            return
+        names = verdict["data"]["class_names"] or []
+
+        def name(label: int) -> str:
+            return names[label] if 0 <= label < len(names) else f"class {label}"
+
+        with files.reading(self.path / GALLERY):
+            kept = load_file(self.path / GALLERY)
+        rows = zip(kept["index"].tolist(), kept["clean"], kept["adversarial"], strict=True)
+        for index, clean, adversarial in rows:
+            change = adversarial - clean
+            yield {
+                "index": index,
+                "label": name(verdict["labels"][index]),
+                "prediction": name(verdict["adversarial_predictions"][index]),
+                "clean": _picture(clean),
+                "change": _picture(0.5 + change / (2 * change.abs().max().clamp_min(1e-12))),
+                "adversarial": _picture(adversarial),
+            }
+
+
+def read_entries(folders: Sequence[Path]) -> list[Entry]:
+    """Each is called by its folder's name, or by its path where two names are alike."""
+    uses = Counter(folder.resolve().name for folder in folders)
+    names = (f.resolve().name if uses[f.resolve().name] == 1 else str(f) for f in folders)
+    return list(map(_read, names, folders))
+
+
+def _read(name: str, path: Path) -> Entry:
+    verdict = files.read_json(path / VERDICT) if (path / VERDICT).exists() else None
+    if verdict and verdict.get("format") != result.FORMAT:
+        raise InputError(
+            f"{path / VERDICT} is from a newer release, or not ours. Upgrade unshaken."
+        )
+    if is_run(path):
+        run = RunFolder(path)
+        return Entry(name, path, verdict, run.config(), run.facts(), run.history())
+    if verdict is None:
+        raise InputError(f"{path} holds neither a run nor an evaluation. Check the path.")
+    return Entry(name, path, verdict, None, None, [])
+
+
+def _picture(image: Tensor) -> bytes:
+    visible = image[:3] if len(image) >= 3 else image[:1]
+    return encode_png((visible * 255).round().byte())

@@ -1,0 +1,49 @@
+"""A table as Markdown, LaTeX or CSV. Whatever a cell holds stays text."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+LATEX = {
+    **{sign: "\\" + sign for sign in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
+    **{"±": r"$\pm$", "λ": r"$\lambda$", "×": r"$\times$", "–": "--"},
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = field(default_factory=list)
+
+    def as_markdown(self) -> str:
+        rows = [self.headings, ["---"] * len(self.headings), *self.rows]
+        lines = ["| " + " | ".join(map(markdown_text, row)) + " |" for row in rows]
+        parts = [f"## {markdown_text(self.title)}", "\n".join(lines)]
+        return "\n\n".join([*parts, *map(markdown_text, self.notes)]) + "\n"
+
+    def as_latex(self) -> str:
+        head, *body = (
+            " & ".join(map(latex_text, row)) + r" \\" for row in (self.headings, *self.rows)
+        )
+        caption = latex_text(" ".join([f"{self.title}.", *self.notes]))
+        lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+        lines += [rf"\begin{{tabular}}{{l{'r' * (len(self.headings) - 1)}}}", r"\hline", head]
+        return "\n".join(
+            [*lines, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
+        )
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", _one_line(text))
+
+
+def latex_text(text: str) -> str:
+    return "".join(LATEX.get(letter, letter) for letter in _one_line(text))
+
+
+def _one_line(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())

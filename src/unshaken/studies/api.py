@@ -1,0 +1,144 @@
+"""`reproduce`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from unshaken.errors import InputError
+from unshaken.progress import Display, duration
+from unshaken.reports import html
+from unshaken.reports.tables import markdown_text
+from unshaken.runs import files
+from unshaken.runtime import Team, join_team
+from unshaken.studies import scaling
+from unshaken.studies.agenda import Agenda, Choices
+from unshaken.studies.estimate import Stopwatch
+from unshaken.studies.format import read_study
+from unshaken.studies.results import LEGEND, Results
+from unshaken.studies.working import Workshop
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: str
+    estimated_seconds: float
+    cells: list[dict[str, Any]] = field(default_factory=list)
+    """The rows of the CSV file."""
+    markdown: str = ""
+    files: list[str] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __str__(self) -> str:
+        return self.markdown.rstrip() or self.plan
+
+
+def reproduce(
+    study: str | PathLike[str],
+    *,
+    out: str | PathLike[str] = "runs/studies",
+    dry_run: bool = False,
+    scale: float = 1.0,
+    only: Sequence[str] = (),
+    data: Mapping[str, str | PathLike[str]] | None = None,
+    seeds: int | None = None,
+    limit: int | None = None,
+    suite: str = "standard",
+    device: str = "auto",
+    progress: bool = True,
+) -> Outcome:
+    """Fill in a study's tables, and write them to `out` as HTML, Markdown, CSV and LaTeX.
+
+    Finished work in `out` is reused, and interrupted work is continued. A cell that fails is marked
+    and the rest go on. `data` maps the study's data names, or "*" for all, to other data.
+    """
+    others = {name: fspath(other) for name, other in (data or {}).items()}
+    only = [only] if isinstance(only, str) else only
+    choices = Choices(
+        scale=scale, only=only, data=others, seeds=seeds, limit=limit, suite=suite, device=device
+    )
+    agenda, team, folder = Agenda(read_study(study), choices), join_team(), Path(out).expanduser()
+    workshop = Workshop(folder, team, display := Display(progress and team.leads))
+    stem = folder / (agenda.study.name + (f"-scale-{scale:g}" if scale < 1 else ""))
+    team.led(lambda: _check_free(stem))
+    plan, seconds = _plan(agenda, workshop, team)
+    if dry_run:
+        return Outcome(plan, seconds)
+    display.say(plan)
+    workshop.work_through(
+        agenda, lambda: team.led(lambda: _write(agenda, workshop, stem, charts=False))
+    )
+    written = team.led(lambda: _write(agenda, workshop, stem, charts=True))
+    display.say(f"Tables and figures: {stem}.html")
+    return Outcome(plan, seconds, *written, workshop.failures)
+
+
+def _plan(agenda: Agenda, workshop: Workshop, team: Team) -> tuple[str, float]:
+    stopwatch = Stopwatch(device := team.device(agenda.choices.device))
+    jobs = [job for job in agenda.measurements if workshop.reading(job) is None]
+    needed = {run.key for job in jobs for run in (job.run, job.source) if run}
+    runs = [run for run in agenda.trainings if run.key in needed and not workshop.is_trained(run)]
+    untimed = 0
+
+    def timed(estimate: Callable[[Any], float], work: Any) -> float:
+        nonlocal untimed
+        with suppress(InputError, RuntimeError):  # the cell itself will say what is wrong
+            return estimate(work)
+        untimed += 1
+        return 0
+
+    seconds = sum(timed(stopwatch.training, run) for run in runs)
+    seconds = (seconds + sum(timed(stopwatch.measuring, job) for job in jobs)) / team.size
+    lines = [agenda.study.title]
+    for section in agenda.sections:
+        columns = next(iter(section.cells.values()))
+        lines += [f"  {section.title}"] if len(agenda.study.tables) > 1 else []
+        lines += [f"    rows: {'; '.join(section.cells)}", f"    columns: {'; '.join(columns)}"]
+        lines += [f"    seeds: {len(next(iter(columns.values())))}"]
+    lines += [scaling.description(agenda.choices.scale)] if agenda.choices.scale < 1 else []
+    lines += [
+        f"To do: {len(runs)} of {len(agenda.trainings)} training runs, and {len(jobs)} of "
+        f"{len(agenda.measurements)} measurements.",
+        f"Estimated time: roughly {duration(seconds)} on this machine ({device.type})"
+        + (f", without {untimed} jobs that could not be timed." if untimed else "."),
+    ]
+    return "\n".join(lines), seconds
+
+
+def _check_free(stem: Path) -> None:
+    """Tables replace only earlier tables, of which the page is written first."""
+    taken = [path for end in (".md", ".tex", ".csv") if (path := Path(f"{stem}{end}")).exists()]
+    page = Path(f"{stem}.html")
+    if (taken or page.exists()) and not html.is_ours(page):
+        raise InputError(f"{(taken or [page])[0]} already exists. Choose another output folder.")
+
+
+def _write(
+    agenda: Agenda, workshop: Workshop, stem: Path, charts: bool
+) -> tuple[list[dict[str, Any]], str, list[str]]:
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(stem.parent / files.LOCK):
+        results = [Results(section, agenda, workshop) for section in agenda.sections]
+        tables, title = [each.table() for each in results], agenda.study.title
+        sections = [
+            (table, each.charts() if charts else [])
+            for table, each in zip(tables, results, strict=True)
+        ]
+        heading = [f"# {markdown_text(title)}\n"] if len(agenda.study.tables) > 1 else []
+        texts = {
+            ".html": html.render("study", title=title, legend=LEGEND, sections=sections),
+            ".md": "\n".join([*heading, *(table.as_markdown() for table in tables), LEGEND + "\n"]),
+            ".tex": "\n".join(replace(t, notes=[LEGEND, *t.notes]).as_latex() for t in tables),
+        }
+        for end, text in texts.items():
+            files.write(Path(f"{stem}{end}"), text)
+        records = [record for each in results for record in each.records()]
+        files.write_csv(Path(f"{stem}.csv"), records, records[0])
+    return records, texts[".md"], [f"{stem}{end}" for end in (*texts, ".csv")]

@@ -1,0 +1,96 @@
+"""How long a study will take here: each network is timed, and the passes are counted."""
+
+import time
+from functools import cache
+
+import torch
+
+from unshaken.attacks import Attack, Spsa, Square, Transfer
+from unshaken.data import Framing
+from unshaken.models import Design, usual_model
+from unshaken.runtime import Runtime, isolated
+from unshaken.studies.agenda import Measurement, Training
+from unshaken.training.defaults import method_of
+from unshaken.training.method import Method
+
+SURVIVING = 0.6  # of the images, on average over an attack
+SUITE_PASSES = {"quick": 20, "standard": 150, "autoattack": 7000}  # per image
+SECONDS_OF_OVERHEAD = 0.3
+
+
+class Stopwatch:
+    """A pass is one image forward, or backward to the input, or backward to the weights."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._per_pass = device, cache(self._time)
+
+    def training(self, run: Training) -> float:
+        config, extent, method = run.config, run.extent, method_of(run.config, None)
+        if config.minutes:
+            return 60 * config.minutes
+        judges = extent.test if config.select_on == "test" else min(1000, extent.training / 10)
+        if isinstance(config.val, int | float):
+            judges = config.val * (extent.training if config.val < 1 else 1)
+        judges = min(judges, method.selection.images or judges) * (2 if method.averaging else 1)
+        images = min(extent.training, config.limit or extent.training)
+        passes = images * _passes_per_step(method) + judges * SURVIVING * 2 * method.selection.steps
+        return SECONDS_OF_OVERHEAD + method.epochs * passes * self._rate(run, config.precision)
+
+    def measuring(self, job: Measurement) -> float:
+        measure, passes = job.measure, 1.0
+        if measure.masking:
+            passes = 9 * (3 + 2 * measure.masking * SURVIVING)
+        elif measure.attack:
+            attack = measure.suite(measure.source)
+            passes = (
+                _passes_of(attack) if isinstance(attack, Attack) else SUITE_PASSES[measure.attack]
+            )
+        images = (
+            0 if measure.metric else min(job.run.extent.test, measure.limit or job.run.extent.test)
+        )
+        return SECONDS_OF_OVERHEAD + images * passes * self._rate(job.run, "float32")
+
+    def _rate(self, run: Training, precision: str) -> float:
+        config, (channels, *sides) = run.config, run.extent.shape
+        shape = (channels, *(Framing(size=config.image_size).sides if config.image_size else sides))
+        model = config.model or usual_model(shape, self._device)
+        return self._per_pass(model, shape, run.extent.classes, precision)
+
+    def _time(self, name: str, shape: tuple[int, ...], classes: int, precision: str) -> float:
+        with isolated(0, self._device):
+            design = Design(name)
+            if framing := design.intake.framing:
+                shape = (framing.channels or 3, *framing.sides)
+            model = design.for_training(shape, classes).to(self._device).eval()
+            images = torch.rand(2, *shape, device=self._device)
+            runtime = Runtime.tuned(model, images, precision)
+            while True:  # until the batch is a usual one, or slow enough to tell
+                batch, seconds = runtime.place(images).requires_grad_(), []
+                for _ in range(2):
+                    start = time.perf_counter()
+                    torch.autograd.grad(runtime.forward(model, batch).sum(), batch)[0].sum().item()
+                    seconds.append(time.perf_counter() - start)
+                if len(images) >= 128 or min(seconds) > 0.05:
+                    return min(seconds) / len(images) / 2
+                images = images.repeat(4, 1, 1, 1)
+
+
+def _passes_per_step(method: Method) -> float:
+    attack = method.attack
+    steps = 0 if attack is None else {"two-step": 2.5, "guided": 1.5, "hybrid": 2}.get(attack.kind)
+    rounds = method.perturbation.rounds if method.perturbation else 0
+    return 2 * (getattr(attack, "steps", 1) if steps is None else steps) + 3 * (
+        len(method.views) + rounds
+    )
+
+
+def _passes_of(attack: Attack) -> float:
+    steps = getattr(attack, "steps", None) or 60
+    per_step = (
+        2 * attack.directions
+        if isinstance(attack, Spsa)
+        else 1
+        if isinstance(attack, Square)
+        else 2
+    )
+    return steps * per_step * (1 if isinstance(attack, Transfer) else SURVIVING * attack.restarts)

@@ -1,0 +1,198 @@
+"""The file that describes a study."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import product
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from unshaken import attacks
+from unshaken.errors import InputError, choose, unknown
+from unshaken.evaluation import suites
+from unshaken.runs.config import read_yaml
+from unshaken.settings import Count, Seed, Settings, Share
+
+HERE = Path(__file__).parent
+MOST_CELLS = 20_000
+
+Name = Annotated[str, BeforeValidator(str)]  # YAML reads a row called 5 as a number
+Keys = Annotated[dict[str, Any], BeforeValidator(lambda keys: {} if keys is None else keys)]
+"""Those of a config, and `like`: the papers' recipes to start from."""
+
+
+class Published(Settings):
+    mean: float
+    deviation: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.mean:g}" + (f" ± {self.deviation:g}" if self.deviation is not None else "")
+
+
+def _published(value: Any) -> Any:
+    if value is None or isinstance(value, Published | Mapping):
+        return value
+    mean, *deviation = re.split(r"±|\+-", str(value))
+    return {"mean": mean.strip(), "deviation": deviation[0].strip() if deviation else None}
+
+
+class Measure(Settings):
+    """What a column reads off a run. With nothing set, that is its clean accuracy."""
+
+    attack: str | None = None
+    """A suite, or an attack as the command line names it."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    source: dict[str, Any] | None = None
+    """For a transfer attack: how its source's run differs from the row's."""
+    metric: str | None = None
+    """A column of metrics.csv at the last epoch, or `seconds_per_epoch`, or `hours`."""
+    masking: Count | None = None
+    """The gradient-masking curves, with PGD of this many steps."""
+    which: Literal["best", "last"] = "best"
+    live: bool = False
+    averaged: tuple[str, ...] | None = None
+    """The live weights, with the averaged ones in the layers whose names start like these."""
+    limit: Count | None = None
+    balanced: bool = False
+    below: Share | None = None
+    """Give the share of seeds whose accuracy is below this, in place of the mean accuracy."""
+
+    @model_validator(mode="after")
+    def _measures_one_thing(self) -> Self:
+        if sum(each is not None for each in (self.attack, self.metric, self.masking)) > 1:
+            raise InputError("a column takes only one of attack, metric and masking.")
+        if self.attack:
+            self.suite("" if self.source is not None else None)
+        return self
+
+    def suite(self, source: object = None) -> suites.SuiteEntry:
+        assert self.attack is not None
+        if self.attack in suites.SUITES:
+            return self.attack
+        return attacks.from_text(
+            self.attack, **self.options, **({} if source is None else {"source": source})
+        )
+
+
+class Figure(Settings):
+    title: str
+    metrics: tuple[str, ...] = ()
+    """Columns of metrics.csv over the epochs: a line per row, solid for the first of them."""
+    loss_ranges: Literal["share", "probability"] | None = None
+    """A chart per row, with a line per range of the training loss."""
+    columns: tuple[Name, ...] = ()
+    """The table's own columns, from row to row."""
+    rows: tuple[Name, ...] | None = None
+
+
+class Grid(Settings):
+    """One table. A row is a run's config, with `measure` for what it changes in every column."""
+
+    settings: Keys = Field(default_factory=dict)
+    rows: dict[Name, Keys] = Field(default_factory=dict)
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
+    """Each row is repeated for every combination of these values."""
+    seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0,)
+    columns: dict[Name, Annotated[Measure, BeforeValidator(lambda m: m or {})]] = Field(
+        default_factory=lambda: {"Clean": Measure(), "Robust": Measure(attack="standard")}
+    )
+    published: dict[Name, list[Annotated[Published | None, BeforeValidator(_published)]]] = Field(
+        default_factory=dict
+    )
+    figures: tuple[Figure, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def each_row(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for name, keys in (self.rows or {"": {}}).items():
+            for values in product(*self.grid.values()):
+                varied = dict(zip(self.grid, values, strict=True))
+                words = (
+                    value if isinstance(value, str) else f"{key} {value}"
+                    for key, value in varied.items()
+                )
+                yield (
+                    ", ".join(filter(None, (name, *words))) or "run",
+                    merged(self.settings, keys, varied),
+                )
+
+    def check(self) -> None:
+        rows = max(1, len(self.rows)) * math.prod(map(len, self.grid.values()))
+        if rows * len(self.seeds) * len(self.columns) > MOST_CELLS:
+            raise InputError(f"A table has more than {MOST_CELLS:,} cells. Split the study.")
+        if len(set(self.seeds)) < len(self.seeds):
+            raise InputError("A seed is listed twice, which would count one run as two.")
+        names = dict(self.each_row())
+        for row, values in self.published.items():
+            choose("row", row, names)
+            if len(values) != len(self.columns):
+                raise InputError(
+                    f"published: {row} needs a value, or null, for each of the columns."
+                )
+        for figure in self.figures:
+            for column in figure.columns:
+                choose("column", column, self.columns)
+            for row in figure.rows or ():
+                choose("row", row, names)
+
+
+class Study(Settings):
+    name: str
+    title: str
+    tables: dict[str, Grid]
+
+
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, and mappings merge key by key, apart from a schedule's points."""
+    whole: dict[str, Any] = {}
+    for layer in layers:
+        like = layer.get("like") or []
+        recipes = (
+            choose("recipe", name, _recipes())
+            for name in (like if isinstance(like, list) else [like])
+        )
+        for keys in (*map(merged, recipes), {k: v for k, v in layer.items() if k != "like"}):
+            for key, value in keys.items():
+                old = whole.get(key)
+                deep = isinstance(old, Mapping) and isinstance(value, Mapping) and key != "points"
+                whole[key] = merged(old, value) if deep and "kind" not in value else value  # type: ignore[arg-type]
+    return whole
+
+
+def read_study(name: str | PathLike[str]) -> Study:
+    """One of ours by its name, or a file. Keys outside `tables` hold for each of the tables."""
+    path = _ours().get(str(name)) or Path(name).expanduser()
+    if not path.suffix and not path.is_file():
+        raise unknown("study", str(name), [*_ours(), "FILE.yaml"])
+    shared = read_yaml(path)
+    title = str(shared.pop("title", path.stem))
+    try:
+        tables, grids = shared.pop("tables", None) or {title: {}}, {}
+        if not isinstance(tables, dict) or not all(
+            isinstance(own, dict) for own in tables.values()
+        ):
+            raise InputError("tables must map each table's name to its keys.")
+        common = Grid(**shared)
+        for heading, own in tables.items():
+            grid = Grid(**shared | {str(key): value for key, value in own.items()})
+            grids[str(heading)] = grid.but(settings=merged(common.settings, grid.settings))
+            grids[str(heading)].check()
+    except InputError as error:
+        raise InputError(f"{path.name}: {error}") from None
+    return Study(name=path.stem, title=title, tables=grids)
+
+
+def summaries() -> dict[str, str]:
+    return {name: str(read_yaml(path)["title"]) for name, path in _ours().items()}
+
+
+def _ours() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((HERE / "papers").glob("*.yaml"))}
+
+
+@cache
+def _recipes() -> dict[str, Any]:
+    return read_yaml(HERE / "recipes.yaml")

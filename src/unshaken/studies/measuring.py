@@ -1,0 +1,87 @@
+"""Read one figure off a finished run."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import nn
+
+from unshaken import models
+from unshaken.data import Framing, Images, Source, open_data
+from unshaken.data.holdout import first_of_each_class
+from unshaken.errors import InputError, choose
+from unshaken.evaluation.api import evaluate
+from unshaken.evaluation.candidate import Candidate
+from unshaken.evaluation.masking import masking_curves
+from unshaken.runs import RunFolder, files, load
+from unshaken.runtime import Team
+from unshaken.studies.agenda import Measurement, Training
+from unshaken.studies.format import Measure
+
+Reading = dict[str, Any]
+"""A `value`, and perhaps the count of `images`, `findings` and `curves`."""
+
+
+def take(job: Measurement, runs: Path, scratch: Path, team: Team, progress: bool) -> Reading:
+    """An attack keeps its finished chunks in `scratch`, so that it can be continued."""
+    measure, config, run = job.measure, job.run.config, RunFolder(runs / job.run.key)
+    if measure.metric:
+        return {"value": _metric(measure.metric, run.history())}
+    weights = None
+    if measure.averaged is not None:
+        weights = scratch / "mixed.safetensors"
+        team.led(lambda: _mix(run, measure, scratch / "mixed.safetensors"))
+    candidate = Candidate(
+        run.path, weights, _own_code(job.run), measure.which, measure.live, moved_data=config.data
+    )
+    shared: dict[str, Any] = {"limit": measure.limit, "seed": config.seed, "device": config.device}
+    if measure.masking:
+        curves = team.led(lambda: masking_curves(candidate, steps=measure.masking or 1, **shared))
+        return {
+            "value": curves.pgd_accuracy[-1][1],
+            "findings": curves.findings,
+            "curves": asdict(curves),
+        }
+    if measure.attack:
+        source: nn.Module | None = None
+        if job.source:
+            source = load(runs / job.source.key, model=_own_code(job.source))
+        shared |= {"suite": measure.suite(source), "out": scratch / "evaluation"}
+    else:
+        shared["eps"] = 0
+    data = _balanced(open_data(config.data), measure.limit) if measure.balanced else None
+    result = evaluate(
+        candidate, data, **shared, batch_size=config.micro_batch_size, progress=progress
+    )
+    return {"value": result.robust_accuracy, "images": result.count, "findings": result.findings}
+
+
+def _own_code(run: Training) -> str | None:
+    """The study names the code, and the user chose the study."""
+    return run.config.model if run.config.model and models.runs_code(run.config.model) else None
+
+
+def _metric(name: str, history: list[dict[str, float]]) -> float:
+    last = history[-1]
+    derived = {"hours": last["seconds"] / 3600, "seconds_per_epoch": last["seconds"] / len(history)}
+    return choose("metric", name, last | derived)
+
+
+def _mix(run: RunFolder, measure: Measure, path: Path) -> None:
+    if not run.weights(measure.which, live=True).exists():
+        raise InputError("`averaged` needs a method that averages its weights.")
+    live, averaged = (load_file(run.weights(measure.which, live)) for live in (True, False))
+    for layer in measure.averaged or ():
+        if not (keys := [key for key in averaged if f"{key}.".startswith(f"{layer}.")]):
+            raise InputError(f"The network has no layer called {layer}.")
+        live |= {key: averaged[key] for key in keys}
+    files.write_tensors(path, live)
+
+
+def _balanced(source: Source, count: int | None) -> Source | None:
+    def read(framing: Framing | None) -> Images:
+        images = source.framed(framing).testing()
+        return images.select(first_of_each_class(images.labels, count or len(images)))
+
+    return replace(source, splits={"test": read}) if source.has_test_split else None

@@ -1,0 +1,176 @@
+"""A study's readings as tables and charts, with the published values beside them."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unshaken.errors import listing
+from unshaken.reports import charts
+from unshaken.reports.plots import Chart, Line
+from unshaken.reports.tables import Table
+from unshaken.runs import RunFolder
+from unshaken.studies import scaling
+from unshaken.studies.agenda import Agenda, Measurement, Section
+from unshaken.studies.format import Figure, Published
+from unshaken.studies.measuring import Reading
+from unshaken.studies.working import Workshop
+
+LEGEND = (
+    "Accuracies are in percent, as the mean ± the standard deviation over seeds. "
+    "Published values follow in brackets."
+)
+EXPECTED = ("Loose upper bound", "Misleading gradients")  # of a single attack, and of a wide search
+MASKING = {"fgsm_loss": "Loss under FGSM", "pgd_accuracy": "Accuracy under PGD"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    jobs: Sequence[Measurement]
+    readings: Sequence[Reading]
+    failure: str | None
+    published: Published | None
+
+    @property
+    def values(self) -> list[float]:
+        measure, values = self.jobs[0].measure, [reading["value"] for reading in self.readings]
+        if measure.below is not None:
+            return [100.0 * (value < measure.below) for value in values]
+        return values if measure.metric else [100 * value for value in values]
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.values) if self.values else None
+
+    @property
+    def deviation(self) -> float | None:
+        spread = len(self.values) > 1 and self.jobs[0].measure.below is None
+        return statistics.stdev(self.values) if spread else None
+
+    @property
+    def images(self) -> int | None:
+        return self.readings[0].get("images") if self.readings else None
+
+    def __str__(self) -> str:
+        ours = f"{self.mean:.2f}" if self.readings else "failed" if self.failure else "not run"
+        ours += "" if self.deviation is None else f" ± {self.deviation:.2f}"
+        if 0 < len(self.readings) < len(self.jobs):
+            ours += f", {len(self.readings)} of {len(self.jobs)} seeds"
+        return f"{ours} ({self.published})" if self.published else ours
+
+
+class Results:
+    """Of one table."""
+
+    def __init__(self, section: Section, agenda: Agenda, workshop: Workshop) -> None:
+        self.section, self.agenda, self.workshop = section, agenda, workshop
+        self.cells = {
+            row: {column: self._cell(row, column, jobs) for column, jobs in columns.items()}
+            for row, columns in section.cells.items()
+        }
+
+    def table(self) -> Table:
+        columns = next(iter(self.cells.values()))
+        rows = [[row, *map(str, cells.values())] for row, cells in self.cells.items()]
+        return Table(
+            self.section.title, ["", *columns], rows, [*self._conditions(), *self._doubts()]
+        )
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        conditions = " ".join(self._conditions())
+        for row, cells in self.cells.items():
+            for column, cell in cells.items():
+                yield {
+                    **{"table": self.section.title, "row": row, "column": column},
+                    **{"mean": cell.mean, "deviation": cell.deviation, "seeds": len(cell.readings)},
+                    "published": cell.published and cell.published.mean,
+                    "published_deviation": cell.published and cell.published.deviation,
+                    **{"images": cell.images, "scale": self.agenda.choices.scale},
+                    **{"failure": cell.failure, "conditions": conditions},
+                }
+
+    def charts(self) -> list[Chart]:
+        drawn = [chart for figure in self.section.grid.figures for chart in self._draw(figure)]
+        return [chart for chart in (*drawn, *self._masking()) if any(len(n.y) for n in chart.lines)]
+
+    def _cell(self, row: str, column: str, jobs: Sequence[Measurement]) -> Cell:
+        grid, failures = self.section.grid, self.workshop.failures
+        published = dict(zip(grid.columns, grid.published.get(row, ()), strict=False)).get(column)
+        failure = next((failures[job.key] for job in jobs if job.key in failures), None)
+        return Cell(jobs, [*filter(None, map(self.workshop.reading, jobs))], failure, published)
+
+    def _conditions(self) -> Iterator[str]:
+        choices, jobs = self.agenda.choices, list(self.section.measurements())
+        if choices.scale < 1:
+            yield scaling.description(choices.scale)
+        for name, other in self.agenda.replaced.items():
+            if any(job.run.config.data == other for job in jobs):
+                yield f"Other data: {other.rpartition('/')[2] or other} stands in for {name}."
+        if choices.limit:
+            yield f"Attacks ran on at most {choices.limit:,} test images."
+        if choices.suite != "standard":
+            yield f"The {choices.suite} suite ran in place of the standard suite."
+        if any(job.run.config.select_on == "test" for job in jobs):
+            yield "Selected on test data: the test images chose each best epoch, which flatters it."
+        yield from self.section.grid.notes
+
+    def _doubts(self) -> Iterator[str]:
+        rows: dict[str, dict[str, None]] = {}
+        for row, cells in self.cells.items():
+            for cell in cells.values():
+                found = (text for each in cell.readings for text in each.get("findings", ()))
+                names = [text.partition(":")[0] for text in found]
+                for name in [*names, *([f"Failed ({cell.failure})"] if cell.failure else [])]:
+                    if name not in (*EXPECTED, "Selected on test data"):
+                        rows.setdefault(name, {})[row] = None
+        return (f"{name}: {listing(found, 20)}." for name, found in rows.items())
+
+    def _draw(self, figure: Figure) -> Iterator[Chart]:
+        rows = [row for row in self.cells if row in (figure.rows or self.cells)]
+        if figure.columns:
+            lines = []
+            for colour, column in enumerate(figure.columns):
+                means = {
+                    row: self.cells[row][column].mean for row in rows if column in self.cells[row]
+                }
+                points = {row: mean / 100 for row, mean in means.items() if mean is not None}
+                lines.append(Line(column, [*points], [*points.values()], colour))
+            yield Chart(figure.title, "", lines)
+        histories = {row: self._history(row) for row in rows}
+        for row in rows if figure.loss_ranges else ():
+            yield charts.loss_ranges(
+                f"{figure.title}: {row}", histories[row], str(figure.loss_ranges)
+            )
+        if figure.metrics:
+            lines = []
+            for colour, row in enumerate(rows):
+                first, *others = (
+                    charts.line(row, histories[row], key, colour) for key in figure.metrics
+                )
+                lines += [first, *(replace(each, name=None, style="dashed") for each in others)]
+            shares = all(0 <= y <= 1 for each in lines for y in each.y)
+            yield Chart(figure.title, "epoch", lines, "y" if shares else "")
+
+    def _history(self, row: str) -> list[dict[str, float]]:
+        """The mean over the seeds that have finished."""
+        runs = (job.run for job in next(iter(self.cells[row].values())).jobs)
+        folders = [self.workshop.runs / run.key for run in runs if self.workshop.is_trained(run)]
+        epochs = zip(*(RunFolder(folder).history() for folder in folders), strict=False)
+        return [
+            {key: statistics.fmean(each[key] for each in rows) for key in rows[0]}
+            for rows in epochs
+        ]
+
+    def _masking(self) -> Iterator[Chart]:
+        cells = [(row, cell) for row, columns in self.cells.items() for cell in columns.values()]
+        curves = [
+            (row, c.readings[0]["curves"])
+            for row, c in cells
+            if c.readings and "curves" in c.readings[0]
+        ]
+        for key, title in MASKING.items():
+            lines = [
+                Line(row, [x for x, _ in each[key]], [y for _, y in each[key]], colour)
+                for colour, (row, each) in enumerate(curves)
+            ]
+            yield Chart(title, "eps", lines, "y" if key == "pgd_accuracy" else "")

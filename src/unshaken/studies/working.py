@@ -1,0 +1,115 @@
+"""Work through an agenda in a folder that other machines may be working in too."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from unshaken.errors import first_line
+from unshaken.evaluation.store import VERDICT
+from unshaken.progress import Display
+from unshaken.runs import RunFolder, files, is_run
+from unshaken.runtime import Team
+from unshaken.runtime.team import LostContactError
+from unshaken.studies.agenda import Agenda, Measurement, Training
+from unshaken.studies.measuring import Reading, take
+from unshaken.training.api import train_from
+from unshaken.training.claiming import Claim
+from unshaken.training.plan import Objects
+
+
+class Workshop:
+    """Locks end with the process that holds them, so the work of a dead machine is taken over."""
+
+    def __init__(self, folder: Path, team: Team, display: Display) -> None:
+        self.runs, self.readings, self._locks = (folder / n for n in ("runs", "readings", ".locks"))
+        self.team, self.display = team, display
+        self.failures: dict[str, str] = {}
+        """By key. They are tried again the next time."""
+
+    def is_trained(self, run: Training) -> bool:
+        return is_run(self.runs / run.key) and RunFolder(self.runs / run.key).facts().finished
+
+    def reading(self, job: Measurement) -> Reading | None:
+        path = self.readings / f"{job.key}.json"
+        return files.read_json(path) if path.exists() else None
+
+    def work_through(self, agenda: Agenda, after_each: Callable[[], object]) -> None:
+        """First whatever nobody else is doing, and then, waiting for each, what is left."""
+        for wait in False, True:
+            for job in agenda.measurements:
+                runs = [run for run in (job.source, job.run) if run]
+                if self.team.led(partial(self.reading, job)) is not None:
+                    continue
+                if all(self._train(run, wait) for run in runs) and self._measure(job, wait):
+                    after_each()
+                elif reason := next(
+                    (self.failures[r.key] for r in runs if r.key in self.failures), None
+                ):
+                    self.failures[job.key] = reason
+
+    def _train(self, run: Training, wait: bool) -> bool:
+        def train() -> None:
+            self.display.say(f"Training {run.key}")
+            claim, objects = Claim(self.runs / run.key), Objects(verdict_follows=True)
+            train_from(run.config, claim, objects, self.team, self.display.shown)
+
+        return self._once(run.key, partial(self.is_trained, run), train, wait)
+
+    def _measure(self, job: Measurement, wait: bool) -> bool:
+        scratch = self.readings / job.key
+
+        def prepare() -> None:
+            if (scratch / "evaluation" / VERDICT).exists():  # finished, but never read
+                shutil.rmtree(scratch)
+            scratch.mkdir(parents=True, exist_ok=True)
+
+        def keep(reading: Reading) -> None:
+            files.write_json(self.readings / f"{job.key}.json", reading)
+            shutil.rmtree(scratch)
+
+        def measure() -> None:
+            self.team.led(prepare)
+            self.team.led(
+                partial(keep, take(job, self.runs, scratch, self.team, self.display.shown))
+            )
+
+        return self._once(job.key, lambda: self.reading(job) is not None, measure, wait)
+
+    def _once(
+        self, key: str, done: Callable[[], bool], work: Callable[[], None], wait: bool
+    ) -> bool:
+        """Whether the work is done now, by us or by another machine."""
+        if key in self.failures:
+            return False
+        try:
+            if self.team.led(done):
+                return True
+            with self._locked(key, wait) as ours:
+                if ours and not self.team.led(done):
+                    work()
+                return ours
+        except LostContactError:
+            raise
+        except Exception as error:  # one cell's fault, of whatever kind, must not end the study
+            self.failures[key] = first_line(error) or type(error).__name__
+            self.display.say(f"Failed: {key}: {self.failures[key]}")
+            return False
+
+    @contextmanager
+    def _locked(self, key: str, wait: bool) -> Iterator[bool]:
+        def acquire() -> bool:
+            self._locks.mkdir(parents=True, exist_ok=True)
+            if wait:
+                self.display.say(f"Waiting for {key}, which another process has.")
+            try:
+                stack.enter_context(FileLock(self._locks / key, timeout=-1 if wait else 0))
+            except Timeout:
+                return False
+            return True
+
+        with ExitStack() as stack:
+            yield self.team.led(acquire)
