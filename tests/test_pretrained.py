@@ -84,12 +84,13 @@ def test_a_published_model_answers_as_its_own_pipeline_does(name, theirs, photos
 
 
 def test_fine_tuning_replaces_the_head_and_keeps_the_rest(photos):
-    options = {"image_size": 32, "limit": 8, "val": 4, "epochs": 1, "eps": "4/255", "out": "run"}
+    options = {"image_size": 96, "limit": 16, "val": 4, "epochs": 1, "eps": "4/255", "out": "run"}
     run = unshaken.train("timm:resnet18.a1_in1k", photos, **options)
     original = timm.create_model("resnet18.a1_in1k", pretrained=True)
     assert run.model.network.fc.out_features == 2 and run.config.mean == (0.485, 0.456, 0.406)
-    assert_close(run.model.network.conv1.weight, original.conv1.weight, atol=0.01, rtol=0)
-    assert run.config.lr < 0.01 and run.config.parts["warmup"] > 0
+    assert_close(run.model.network.conv1.weight, original.conv1.weight, atol=0.05, rtol=0)
+    assert run.history[0]["train_accuracy"] > 0.85  # the new head starts at the class means
+    assert run.config.lr == 0.01 and run.config.parts["warmup"] > 0
     assert same_weights(unshaken.load("run"), run.model)
 
 

@@ -58,7 +58,7 @@ def listing(items: Iterable[str], most: int = 5) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300].rstrip(".")
+    return str(error).strip().partition("\n")[0][:300].rstrip(".:")
 
 
 def choose(kind: str, name: object, options: Mapping[str, T]) -> T:

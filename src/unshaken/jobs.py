@@ -16,6 +16,7 @@ from unshaken.evaluation.api import evaluate
 from unshaken.evaluation.candidate import Candidate
 from unshaken.evaluation.result import Evaluation
 from unshaken.evaluation.store import VERDICT, save_verdict
+from unshaken.models.design import is_pretrained
 from unshaken.progress import Display
 from unshaken.reports import REPORT, report
 from unshaken.runs import Config, RunFolder, files, read_config
@@ -98,8 +99,9 @@ def _merge(file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     if "format" in file:  # a saved config also holds what was chosen for that method and machine
         file |= on_this_machine(str(file.get("device", "auto")), str(file.get("precision", "auto")))
         if "parts" in stale and (old := presets.PRESETS.get(str(file.get("method")))):
-            usual = old, presets.for_fine_tuning(old, 1)
-            stale |= {key for key in FLAT if file.get(key) in [getattr(m, key) for m in usual]}
+            stale |= {key for key in FLAT if file.get(key) == getattr(old, key)}
+            if is_pretrained(str(file.get("model")), file.get("weights")):
+                stale.add("lr")  # it was fitted to that method's optimiser
     return {key: value for key, value in file.items() if key not in stale} | dict(flags)
 
 

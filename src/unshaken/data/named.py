@@ -94,7 +94,7 @@ def _fetch(kind: str, split: str, name: str, folder: Path) -> Any:
     except (RuntimeError, OSError, EOFError) as error:
         addresses, place = _by_hand(getattr(datasets, kind), folder)
         raise InputError(
-            f"Could not download {name} ({first_line(error).rstrip(':')}). Without a connection, fetch "
+            f"Could not download {name} ({first_line(error)}). Without a connection, fetch "
             f"{listing(addresses)} elsewhere, and put the files into {place}. To use another "
             f"folder, write {name}:FOLDER, or set UNSHAKEN_DATA."
         ) from None

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from unshaken.errors import listing
 from unshaken.reports import charts
 from unshaken.reports.plots import Chart, Line
 from unshaken.reports.tables import Table
@@ -123,7 +122,7 @@ class Results:
                 for name in [*names, *([f"Failed ({cell.failure})"] if cell.failure else [])]:
                     if name not in (*EXPECTED, "Selected on test data"):
                         rows.setdefault(name, {})[row] = None
-        return (f"{name}: {listing(found, 20)}." for name, found in rows.items())
+        return (f"{name}: {'; '.join(found)}." for name, found in rows.items())
 
     def _draw(self, figure: Figure) -> Iterator[Chart]:
         rows = [row for row in self.cells if row in (figure.rows or self.cells)]

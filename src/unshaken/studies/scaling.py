@@ -34,6 +34,7 @@ def scaled_config(config: Config, extent: Extent, scale: float) -> Config:
     return config.but(
         model=config.model and _narrower(config.model, root, keep=bool(config.weights)),
         limit=_fewer(config.limit or extent.training, scale),
+        val=_fewer(config.val, scale) if isinstance(config.val, int) else config.val,
         epochs=None if config.minutes else max(1, round(method.epochs * root)),
         minutes=config.minutes and config.minutes * scale,
         image_size=32 * math.ceil(extent.shape[1] * root / 32) if large else config.image_size,

@@ -1,6 +1,7 @@
 """Work through an agenda in a folder that other machines may be working in too."""
 
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,6 +21,8 @@ from unshaken.training.api import train_from
 from unshaken.training.claiming import Claim
 from unshaken.training.plan import Objects
 
+SECONDS_BETWEEN_TABLES = 30
+
 
 class Workshop:
     """Locks end with the process that holds them, so the work of a dead machine is taken over."""
@@ -37,15 +40,18 @@ class Workshop:
         path = self.readings / f"{job.key}.json"
         return files.read_json(path) if path.exists() else None
 
-    def work_through(self, agenda: Agenda, after_each: Callable[[], object]) -> None:
+    def work_through(self, agenda: Agenda, show_progress: Callable[[], object]) -> None:
         """First whatever nobody else is doing, and then, waiting for each, what is left."""
+        shown = time.monotonic()
         for wait in False, True:
             for job in agenda.measurements:
                 runs = [run for run in (job.source, job.run) if run]
                 if self.team.led(partial(self.reading, job)) is not None:
                     continue
                 if all(self._train(run, wait) for run in runs) and self._measure(job, wait):
-                    after_each()
+                    if self.team.highest(time.monotonic() - shown)[0] > SECONDS_BETWEEN_TABLES:
+                        show_progress()
+                        shown = time.monotonic()
                 elif reason := next(
                     (self.failures[r.key] for r in runs if r.key in self.failures), None
                 ):

@@ -1,6 +1,6 @@
 """Settle the method and the network's name, from a config and what it leaves open."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,19 @@ from unshaken.training.method import Method
 FLAT = ("epochs", "batch_size", "lr")  # settings of a method that a config holds at its top level
 
 
-def method_of(config: Config, given: Method | None, fine_tuning_on: int | None = None) -> Method:
-    """`fine_tuning_on` is the number of training images, if the network is pretrained."""
+def method_of(
+    config: Config, given: Method | None, adapt: Callable[[Method], Method] | None = None
+) -> Method:
+    """`adapt` gives other defaults, for whatever the user has not changed."""
     flat = {key: value for key in FLAT if (value := getattr(config, key)) is not None}
     parts = {str(key): value for key, value in config.parts.items()} if given is None else {}
     if given is None and config.method not in presets.PRESETS and _spells_out(parts):
         given = presets.method("at").but(name=config.method)
     method = presets.method(given or config.method)
-    if fine_tuning_on and (preset := presets.PRESETS.get(method.name)):
-        tuned = presets.for_fine_tuning(method, fine_tuning_on)  # where the user changed nothing
-        method = tuned.but(**{key: value for key, value in method if value != getattr(preset, key)})
+    if adapt and (preset := presets.PRESETS.get(method.name)):
+        method = adapt(method).but(
+            **{key: value for key, value in method if value != getattr(preset, key)}
+        )
     return method.but(**parts | flat)
 
 

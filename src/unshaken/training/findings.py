@@ -1,5 +1,6 @@
 """What a user should know about how training went."""
 
+from unshaken.training.method import Method
 from unshaken.training.plan import Plan
 from unshaken.training.validation import Best
 
@@ -24,7 +25,7 @@ def training_findings(
         findings.append(
             f"Stopped early: a training batch lost its robustness after epoch {len(history)}."
         )
-    if history and plan.method.attack and (epoch := _collapse(history, best)):
+    if history and plan.method.attack and (epoch := _collapse(history, best, plan.method)):
         findings.append(
             f"Collapsed: in epoch {epoch}, the model lost its robustness on the validation images. "
             f"The best weights, from epoch {best.epoch}, are delivered. The fast method guards "
@@ -33,11 +34,12 @@ def training_findings(
     return findings
 
 
-def _collapse(history: list[dict[str, float]], best: Best) -> int | None:
+def _collapse(history: list[dict[str, float]], best: Best, method: Method) -> int | None:
     """The first epoch from the best on that fell far below it, or far below its own attack."""
     peak = history[best.epoch - 1]["val_robust_accuracy"]
+    can_be_fooled = getattr(method.attack, "steps", 1) < 10  # with more, such a gap is overfitting
     for row in history[best.epoch - 1 :]:
-        apparent = min(row["train_accuracy"], row["val_clean_accuracy"])
+        apparent = min(row["train_accuracy"], row["val_clean_accuracy"]) if can_be_fooled else 0
         for expected, share in (peak, 1 / 2), (apparent, 1 / 4):  # overfitting loses far less
             if row["val_robust_accuracy"] < min(share * expected, expected - NOISE):
                 return int(row["epoch"])

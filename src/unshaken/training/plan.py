@@ -1,6 +1,7 @@
 """Check a request and settle every default, before any training."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from unshaken.runs.folder import versions
 from unshaken.runtime import Runtime, Team, duplicate
 from unshaken.runtime.memory import host_memory
 from unshaken.threat import Threat
+from unshaken.training import fine_tuning
 from unshaken.training.defaults import method_of, saved_parts, with_run_resolved
 from unshaken.training.method import Method
 from unshaken.training.splits import split
@@ -116,7 +118,10 @@ def make_plan(
     models.check_attackable(model, example)
     splits.check(classes)
     pretrained = is_pretrained(config.model or "", config.weights)
-    method = method_of(config, objects.method, len(splits.training) if pretrained else None)
+    adapt = partial(
+        fine_tuning.adapted, model=model, images=len(splits.training), judges=len(splits.validation)
+    )
+    method = method_of(config, objects.method, adapt if pretrained else None)
     validation = splits.validation.limited(method.selection.images)
     hashes = {"data": splits.everything.digest(), "val": validation.digest()}
     hashes["model"] = models.digest(model)
@@ -161,6 +166,8 @@ def make_plan(
         Config(**settled), facts, method, threat, model, runtime, team, splits.training, validation
     )
     _check_sizes(plan, example)
+    if pretrained and not stored:
+        fine_tuning.start_head(model, splits.training, runtime, dtype)
     return plan
 
 

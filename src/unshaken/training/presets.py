@@ -1,6 +1,5 @@
 """The named methods. Published ones carry their CIFAR-10 ResNet-18 settings."""
 
-import math
 from typing import Any
 
 from unshaken.errors import choose
@@ -28,28 +27,12 @@ from unshaken.training.parts import (
 
 PRESETS: dict[str, Method] = {}
 SUMMARIES: dict[str, str] = {}
-FINE_TUNING_LR = {"muon": 0.05, "adam": 0.05, "sgd": 0.1}  # as shares of the method's own
-FINE_TUNING_WARMUP = 0.3
-LEAST_BATCHES = 12  # in an epoch of fine-tuning, so that a few hundred photos give enough steps
 
 
 def method(name: str | Method, **changes: Any) -> Method:
     """The preset of this name, with any of its parts or settings changed."""
     preset = name if isinstance(name, Method) else choose("method", name, PRESETS)
     return preset.but(**changes)
-
-
-def for_fine_tuning(method: Method, images: int) -> Method:
-    """Gentle steps and a growing budget: at once, the attack would erase what the network knows."""
-    batch_size = 2 ** round(math.log2(max(16, images / LEAST_BATCHES)))
-    # With few validation images, a smaller difference between epochs is chance.
-    leeway = max(method.selection.leeway, round(0.5 / math.sqrt(min(images / 10 + 1, 1000)), 3))
-    return method.but(
-        lr=float(f"{method.lr * FINE_TUNING_LR[method.optimiser.kind]:.6g}"),
-        batch_size=min(method.batch_size, batch_size),
-        warmup=FINE_TUNING_WARMUP,
-        selection=method.selection.but(leeway=leeway),
-    )
 
 
 def _name(name: str, summary: str, value: Method) -> Method:

@@ -148,7 +148,8 @@ class Trainer:
         )
         attack = self.watch.attack if self.watch else method.attack
         step.images["adversarial"] = attack(assault)
-        if self.watch and self.watch.due(step) and self.watch.audit(step):
+        warm = self.clock.progress >= method.warmup  # before that, there is nothing to lose yet
+        if self.watch and warm and self.watch.due(step) and self.watch.audit(step):
             self.optimiser.state.clear()  # its momentum leads back into the collapse
         step.diagnostics.record("crossed_share", ~crossing.holding)
         step.diagnostics.record("crossing_step", crossing.step)

@@ -2,6 +2,7 @@ title: The boundary paper's claims, on a small network that overfits in a minute
 settings: {data: cifar10, model: small-cnn, limit: 1536, val: 400, epochs: 30, augment: none}
 seeds: [0, 1, 2]
 rows:
+  No attack: {method: clean}
   AT: {method: at}
   AT-TE: {method: at-te}
   AT-TE-BS: {method: at-te-bs}

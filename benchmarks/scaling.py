@@ -1,0 +1,71 @@
+"""Two one-thread processes against one, on the same global batch, and the bytes that a step sends.
+
+Times are of whole epochs after the first, with validation and checkpoints.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+import torch
+from common import arguments, table
+
+import unshaken
+from unshaken import models
+from unshaken.runs import RunFolder
+from unshaken.runtime import Share, Team
+
+CASES = {
+    "at, small-cnn": "--method at --limit 2560 --val 256",
+    "nuat-wa, resnet18-x0.25": "--method nuat-wa --model resnet18-x0.25 --limit 512 --val 64",
+    "fast, small-cnn": "--method fast --limit 10240 --val 256",
+}
+
+
+def seconds_per_epoch(data, flags, devices):
+    with tempfile.TemporaryDirectory() as folder:
+        line = [sys.executable, "-m", "unshaken", "train", "--data", data, *flags.split()]
+        line += ["--eps", "8/255", "--epochs", "4", "--devices", str(devices), "--out", folder]
+        # Only training is timed, so the verdict on 10,000 test images is not waited for.
+        with subprocess.Popen(
+            line, env=os.environ | {"OMP_NUM_THREADS": "1"}, stderr=subprocess.PIPE, text=True
+        ) as process:
+            next(text for text in process.stderr if text.startswith("epoch   4"))
+            process.terminate()
+            process.communicate()
+        first, *_, last = RunFolder(folder).history()
+    return (last["seconds"] - first["seconds"]) / 3
+
+
+def bytes_per_step(method):
+    """What each process hands to the collective operations, for ImageNet's ResNet-50."""
+    sent = []
+
+    class Counting(Team):
+        def add_up(self, tensor):
+            sent.append(tensor.nbytes)
+            return tensor
+
+    model = models.build("imagenet-resnet50", (3, 32, 32), 1000)
+    trainer = unshaken.Trainer(model, method, eps="4/255", batches=9)
+    trainer.step(
+        torch.rand(2, 3, 32, 32), torch.zeros(2).long(), share=Share(Counting(size=2), 0, 2, 4)
+    )
+    return sum(sent)
+
+
+def main():
+    args = arguments(__doc__, cases=list(CASES))
+    row = table("Case", "One process, s an epoch", "Two", "Speed-up")
+    for case in args.cases:
+        one, two = (seconds_per_epoch(args.data / "cifar10.npz", CASES[case], n) for n in (1, 2))
+        row(case, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}")
+    print()
+    row = table("Method", "MB a step, ResNet-50")
+    for method in "fast", "at", "nuat-wa", "at-awp", "mlcat-wp":
+        row(f"`{method}`", f"{bytes_per_step(method) / 1e6:.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Defaults for a pretrained network, which a full-strength attack would make forget everything."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from unshaken.data import Images, as_floats
+from unshaken.data.holdout import first_of_each_class
+from unshaken.runtime import Runtime, evaluation_mode
+from unshaken.runtime.hardware import at_least_two
+from unshaken.training.method import Method
+from unshaken.training.parts import Consistency, CrossEntropy
+from unshaken.training.parts.perturbation import perturbable
+
+WARMUP = 0.5
+LEAST_BATCHES = 12  # in an epoch, so that a few hundred photos give enough steps
+# Muon's and Adam's rate, as a share of the weights' own size, which differs tenfold between
+# publishers. BatchNorm absorbs large steps, and a network without it needs smaller ones.
+RELATIVE_LR, RELATIVE_LR_WITHOUT_BATCH_NORM = 0.04, 0.01
+SGD_SHARE = 0.1
+# Staying near the clean output keeps more of what the network knows than fitting the attack does.
+FAST_LOSS = (CrossEntropy(view="clean"), Consistency(distance="kl", weight=3))
+HEAD_IMAGES, HEAD_BATCH = 1024, 16
+
+
+def adapted(method: Method, model: nn.Module, images: int, judges: int) -> Method:
+    """For this many training and validation images."""
+    batch_size = 2 ** round(math.log2(max(16, images / LEAST_BATCHES)))
+    chance = round(0.5 / math.sqrt(judges), 3)  # a smaller gap between two epochs means nothing
+    return method.but(
+        lr=float(f"{_learning_rate(method, model):.1g}"),
+        batch_size=min(method.batch_size, batch_size),
+        warmup=WARMUP,
+        loss=FAST_LOSS if method.name == "fast" else method.loss,
+        selection=method.selection.but(leeway=max(method.selection.leeway, chance)),
+    )
+
+
+@torch.no_grad()
+def start_head(model: nn.Module, images: Images, runtime: Runtime, dtype: torch.dtype) -> None:
+    """Point the last linear layer at each class's mean features, unless it does better already.
+
+    A random head would spend the warm-up pushing the features around at random.
+    """
+    if not (layers := [layer for layer in model.modules() if isinstance(layer, nn.Linear)]):
+        return
+    head, seen = layers[-1], list[Tensor]()
+    sample = images.select(
+        first_of_each_class(images.labels, max(HEAD_IMAGES, 4 * head.out_features))
+    )
+    with evaluation_mode(model), head.register_forward_pre_hook(lambda _, x: seen.append(x[0])):
+        for rows in torch.arange(len(sample)).split(HEAD_BATCH):
+            batch = at_least_two(as_floats(runtime.place(sample.read(rows)), dtype))
+            classes = runtime.forward(model, batch).shape[1]
+    if head.bias is None or classes != head.out_features or not seen or seen[0].ndim != 2:
+        return
+    features, labels = torch.cat(seen)[: len(sample)].to(dtype), sample.labels.to(runtime.device)
+    centre = features.mean(0)
+    sums = features.new_zeros(classes, len(centre)).index_add_(0, labels, features - centre)
+    weight = nn.functional.normalize(sums)
+    weight /= ((features - centre) @ weight.T).std().clamp_min(1e-6)
+    ours, theirs = (
+        (z.argmax(1) == labels).sum() for z in ((features - centre) @ weight.T, head(features))
+    )
+    if ours > theirs:
+        head.weight.copy_(weight)
+        head.bias.copy_(-weight @ centre)
+
+
+def _learning_rate(method: Method, model: nn.Module) -> float:
+    if method.optimiser.kind == "sgd" or not (weights := perturbable(model)):
+        return method.lr * SGD_SHARE
+    size = float(torch.stack([w.detach().square().mean().sqrt() for w in weights]).median())
+    normalised = any(isinstance(layer, _NormBase) for layer in model.modules())
+    return min(method.lr, size * (RELATIVE_LR if normalised else RELATIVE_LR_WITHOUT_BATCH_NORM))

@@ -1,0 +1,208 @@
+"""`reproduce`: the papers' studies, a user's own, and work that is shared, stopped or failing."""
+
+import csv
+import json
+import statistics
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from filelock import FileLock
+from toys import patterns
+
+import unshaken
+from unshaken import InputError, studies
+from unshaken.studies.agenda import Agenda, Choices
+from unshaken.studies.format import read_study
+from unshaken.training.clock import Clock
+from unshaken.training.defaults import method_of
+
+OWN = """
+title: Mine
+settings: {data: toy.npz, eps: 0.12, epochs: 2, batch_size: 32}
+seeds: [0, 1]
+grid: {method: [fast, clean]}
+columns:
+  Clean:
+  Robust: {attack: quick}
+  Epochs: {metric: epoch}
+published: {fast: [99.5 ± 0.1, null, 2]}
+figures: [{title: Loss, metrics: [loss]}, {title: Across, columns: [Clean, Robust]}]
+"""
+
+
+@pytest.fixture(scope="module")
+def workshop(tmp_path_factory):
+    """One folder for all the papers' studies, which then share their runs."""
+    folder = tmp_path_factory.mktemp("studies")
+    (x_train, y_train), (x_test, y_test) = (patterns(n, shape=(3, 9, 9), seed=n) for n in (60, 16))
+    np.savez(folder / "tiny.npz", x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
+    return folder
+
+
+@pytest.fixture
+def own(npz):
+    Path("own.yaml").write_text(OWN, "utf-8")
+    return lambda **options: unshaken.reproduce("own.yaml", out="out", progress=False, **options)
+
+
+def method_in(study, table, row):
+    sections = Agenda(read_study(study), Choices(only=[table, row], seeds=1)).sections
+    config = next(sections[0].measurements()).run.config
+    return config, method_of(config, None)
+
+
+def at_epoch(schedule, epoch, epochs):
+    clock = Clock(epochs, batches=10)
+    clock.step = 10 * epoch
+    return schedule.at(clock)
+
+
+@pytest.mark.xdist_group("studies")
+@pytest.mark.parametrize("name", studies.summaries())
+def test_every_study_runs_at_a_tiny_scale(name, workshop):
+    options = {"scale": 1e-4, "seeds": 1, "suite": "quick", "data": {"*": workshop / "tiny.npz"}}
+    outcome = unshaken.reproduce(name, out=workshop, **options, progress=False)
+    assert outcome.failures == {} and all(cell["mean"] is not None for cell in outcome.cells)
+    assert [Path(file).suffix for file in outcome.files] == [".html", ".md", ".tex", ".csv"]
+    for file in outcome.files:
+        text = Path(file).read_text("utf-8")
+        assert "Reduced scale 0.0001" in text and "stands in for" in text
+    drawn = any(grid.figures for grid in read_study(name).tables.values()) or "masking" in name
+    assert ("image/svg" in Path(outcome.files[0]).read_text("utf-8")) == drawn
+
+
+def test_the_recipes_are_the_papers_settings():
+    config, svhn = method_in("boundary-table1", "SVHN", "AT-TE")
+    assert (svhn.lr, svhn.attack.size * config.eps, config.augment) == (0.01, 1 / 255, "none")
+    assert (config.select_on, svhn.epochs) == ("test", 200)
+    _, wrn = method_in("nuat-wrn", "NuAT2", "NuAT2")
+    rates = [wrn.lr * at_epoch(wrn.schedule, epoch, 55) for epoch in (20, 35, 40, 41, 46)]
+    assert rates == pytest.approx([0.1, 0.025, 0.025, 0.0025, 0.00025], rel=1e-4)
+    assert at_epoch(wrn.consistency_weight, 11, 55) == pytest.approx(0.8)
+    _, hybrid = method_in("nuat-hybrid", "80 epochs", "80 epochs")
+    weights = [at_epoch(hybrid.consistency_weight, epoch, 80) for epoch in (10, 20, 50)]
+    assert weights == pytest.approx([0.7, 1.4, 2.45]) and hybrid.attack.bar == (0.9, 1.1)
+    _, fbf = method_in("nuat-imagenet", "FBF", "FBF")
+    rates = [fbf.lr * at_epoch(fbf.schedule, epoch, 15) for epoch in (0, 1, 6, 12)]
+    assert rates == pytest.approx([0, 0.4, 0.04, 0.004], rel=1e-4)
+    published = read_study("boundary-table2").tables["SVHN"].published["MLCAT-WP+TE-CS"]
+    assert [str(value) for value in published[:3]] == [
+        "93.18 ± 0.69",
+        "93.57 ± 0.41",
+        "56.22 ± 1.17",
+    ]
+
+
+def test_a_dry_run_needs_no_data_and_writes_nothing(command):
+    code, out, _ = command("reproduce nuat-mnist --dry-run")
+    assert code == 0 and "1 of 1 training runs, and 10 of 10" in out and "Estimated time" in out
+    assert list(Path().iterdir()) == []
+
+
+def test_cells_are_the_runs_own_figures_and_finished_work_is_skipped(own, monkeypatch):
+    cells = {(cell["row"], cell["column"]): cell for cell in own().cells}
+    runs = sorted(Path("out/runs").glob("*-fast-*"))
+    robust = [
+        100 * unshaken.evaluate(r, suite="quick", seed=s).robust_accuracy
+        for s, r in enumerate(runs)
+    ]
+    assert cells["fast", "Robust"]["mean"] == pytest.approx(statistics.mean(robust))
+    assert cells["fast", "Robust"]["deviation"] == pytest.approx(statistics.stdev(robust))
+    assert 0 < cells["fast", "Robust"]["mean"] != cells["clean", "Robust"]["mean"]
+    assert (cells["fast", "Clean"]["published"], cells["fast", "Epochs"]["mean"]) == (99.5, 2)
+    monkeypatch.delattr(unshaken.Trainer, "step")
+    again = own()
+    assert "0 of 4 training runs" in again.plan and again.cells == list(cells.values())
+    assert "(99.5 ± 0.1)" in again.markdown
+    images, labels = patterns(300, seed=3)
+    np.savez("toy.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    assert "4 of 4 training runs" in own(dry_run=True).plan
+
+
+def test_an_interrupted_study_continues_and_a_failed_cell_spares_the_rest(
+    own, command, monkeypatch
+):
+    real_step, steps = unshaken.Trainer.step, []
+
+    def counted(trainer, *batch):
+        steps.append(trainer.clock.step)
+        if len(steps) == 12:
+            raise KeyboardInterrupt
+        return real_step(trainer, *batch)
+
+    monkeypatch.setattr(unshaken.Trainer, "step", counted)
+    text = OWN.replace("{fast:", '{"sound, fast":') + "rows: {sound: , wild: {lr: 1.0e+30}}"
+    Path("own.yaml").write_text(text, "utf-8")
+    with pytest.raises(KeyboardInterrupt):
+        own(seeds=1)
+    code, out, _ = command("reproduce own.yaml --out out --seeds 1 --json")
+    assert steps[12] == 9  # the start of the second epoch
+    cells = {(cell["row"], cell["column"]): cell for cell in json.loads(out)["cells"]}
+    assert code == 1 and "diverged" in cells["wild, clean", "Clean"]["failure"]
+    assert cells["sound, clean", "Clean"]["mean"] > 90
+    assert "| failed |" in Path("out/own.md").read_text("utf-8")
+
+
+def test_work_that_another_machine_holds_is_left_until_last_and_then_taken_over(own):
+    first, second = Agenda(read_study("own.yaml"), Choices(seeds=1)).trainings
+    Path("out/.locks").mkdir(parents=True)
+    held, order = threading.Event(), []
+
+    def other_machine():
+        with FileLock(Path("out/.locks", first.key)):
+            held.set()
+            while len(list(Path("out/readings").glob(f"{second.key}*.json"))) < 3:
+                time.sleep(0.02)
+            order.append(Path("out/runs", first.key).exists())
+
+    threading.Thread(target=other_machine, daemon=True).start()
+    held.wait()
+    assert all(cell["seeds"] == 1 for cell in own(seeds=1).cells) and order == [False]
+
+
+def test_names_stay_text_in_every_format(own):
+    name = r"=1+1 <b> \input{x} | 100% $a_b$"
+    text = OWN.replace("grid: {method: [fast, clean]}", f"rows: {{fast: , '{name}': }}")
+    Path("own.yaml").write_text(text, "utf-8")
+    page, markdown, latex, table = (Path(file).read_text("utf-8") for file in own(seeds=1).files)
+    assert (
+        "&lt;b&gt;" in page
+        and "<b>" not in page
+        and r"\<b\> \\input{x} \| 100% \$a\_b\$" in markdown
+    )
+    assert (
+        r"\textless{}b\textgreater{} \textbackslash{}input\{x\} \textbar{} 100\% \$a\_b\$" in latex
+    )
+    assert list(csv.DictReader(table.splitlines()))[-1]["row"] == f"'{name}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[fast, clean]", "[fast, cleen]", "row cleen: .*Did you mean 'clean'"),
+        ("attack: quick", "attack: pdg", "Did you mean 'pgd'"),
+        ("epochs: 2,", "epoch: 2,", "Did you mean 'epochs'"),
+        ("eps: 0.12,", "", "eps must be given"),
+        ("data: toy.npz", "like: wrnn", "Did you mean 'wrn'"),
+        ("null, 2]", "2]", "for each of the columns"),
+        ("[0, 1]", "[0, 0]", "listed twice"),
+        ("[0, 1]", str([*range(4000)]), "more than 20,000 cells"),
+        ("figures:", "figure:", "Did you mean 'figures'"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_mistake_in_a_study_is_found_before_any_work(old, new, message, own):
+    Path("own.yaml").write_text(OWN.replace(old, new), "utf-8")
+    with pytest.raises(InputError, match=message):
+        own()
+    assert not Path("out").exists()
+
+
+def test_a_study_never_overwrites_other_files(own):
+    Path("out").mkdir()
+    Path("out/own.csv").write_text("precious")
+    with pytest.raises(InputError, match=r"own\.csv already exists"):
+        own()
