@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from unshaken import attacks, models, parts
+from unshaken import attacks, models, parts, studies
+from unshaken.data import NAMED_DATA
 from unshaken.runs import Config
+from unshaken.studies.format import Figure, Grid, Measure
 from unshaken.training.presets import PRESETS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -32,6 +34,26 @@ def test_the_mixture_in_a_config_file_trains(command, npz):
     assert code == 0 and json.loads(out)["robust_accuracy"] > 0.9
 
 
+def test_the_example_study_runs(command, npz):
+    Path("mine.yaml").write_text(*examples("docs/studies.md", "yaml"), "utf-8")
+    line = "reproduce mine.yaml --data toy.npz --scale 0.05 --seeds 1 --suite quick --json"
+    code, out, _ = command(line)
+    assert code == 0 and len(json.loads(out)["cells"]) == 12
+
+
+def test_links_lead_somewhere():
+    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                slugs = [
+                    re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+                ]
+                assert anchor in slugs, (page.name, file, anchor)
+
+
 @pytest.mark.parametrize(
     ("page", "names"),
     [
@@ -41,7 +63,10 @@ def test_the_mixture_in_a_config_file_trains(command, npz):
             {key for name in parts.__all__ for key in getattr(parts, name).model_fields},
         ),
         ("evaluation.md", attacks.ATTACKS),
-        ("training.md", models.ARCHITECTURES),
+        ("models.md", models.ARCHITECTURES),
+        ("data.md", NAMED_DATA),
+        ("studies.md", studies.summaries()),
+        ("studies.md", {*Measure.model_fields, *Figure.model_fields, *Grid.model_fields}),
         ("training.md", Config.model_fields),
     ],
 )
