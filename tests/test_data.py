@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 from toys import patterns
 
 from unshaken import InputError
@@ -46,6 +46,9 @@ FORMS = {
     "dataset": lambda: TensorDataset(X, Y),
     "dataset of pictures": lambda: Items(lambda i: Image.fromarray(BYTES[i])),
     "shuffling loader": lambda: DataLoader(TensorDataset(X, Y), 16, shuffle=True, drop_last=True),
+    "sampling loader": lambda: DataLoader(
+        TensorDataset(X, Y), 16, sampler=SubsetRandomSampler(range(70)), drop_last=True
+    ),
     "npz": lambda: saved(x=BYTES, y=Y),
     "compressed npz": lambda: saved(np.savez_compressed, x_test=X, y_test=Y, x_train=X, y_train=Y),
     "npz by column": lambda: saved(x=np.asfortranarray(BYTES), y=Y),
@@ -101,6 +104,10 @@ def test_a_rounding_error_outside_the_range_is_accepted():
         (lambda: saved(x_test=BYTES, y_test=Y), "no training images"),
         (lambda: Items(lambda i: X[i, :, : 3 + i % 2]), "differ in size"),
         (lambda: Items(lambda i: X[i] * torch.rand(())), "remove its random transforms"),
+        (
+            lambda: DataLoader(TensorDataset(X, Y), sampler=WeightedRandomSampler([1] * 70, 70)),
+            "by weight",
+        ),
     ],
 )
 def test_bad_data_is_named(make, message):

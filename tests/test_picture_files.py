@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 from toys import patterns, same_weights, save_folder, tiny_cnn
 
@@ -146,13 +147,37 @@ def test_val_is_the_test_set_of_a_folder_without_one_and_a_rare_class_trains():
     save_folder("data/train", images[common], labels[common], ["a", "b", "rare"])
     save_folder("data/val", *patterns(20, 2, seed=1), ["a", "b"])
     shutil.copy(next(Path("data/train/a").iterdir()), "data/val/a/copy.png")
-    run = unshaken.train(data="data", out="run", **QUICK)
+    unshaken.train(data="data", out="run", **QUICK)
     assert unshaken.runs.RunFolder("run").facts().sizes == {"train": 55, "val": 6}
-    assert run.findings[0].startswith("Copies: 1 of the 21")
     result = unshaken.evaluate("run", suite="quick")
+    assert "Not a test set: 1 of these 21" in " ".join(result.findings)
     assert result.clean_accuracy == 1 and all("val" in file for file in result.data["files"])
     assert unshaken.evaluate("run", limit=4, suite="quick").labels.tolist() == [0, 0, 1, 1]
-    assert "Not a test set" in " ".join(unshaken.evaluate("run", "data/train", eps=0).findings)
+    with pytest.raises(InputError, match="val holds the test images"):
+        unshaken.train(data="data", val="data/val", **QUICK)
+
+
+def test_images_that_a_run_or_the_run_before_it_has_seen_are_counted():
+    (images, labels), other = patterns(100, 3), patterns(60, 3, seed=1)
+    unshaken.train(None, (images[:60], labels[:60]), out="first", **QUICK)
+    unshaken.train("first", other, out="second", **QUICK)
+    overlapping = (images[45:] * 255).round().byte(), labels[45:]
+    for model, weights in ("second", None), ("small-cnn", "first/best.safetensors"):
+        result = unshaken.evaluate(model, overlapping, eps=0, weights=weights)
+        assert "Not a test set: 15 of these 55" in " ".join(result.findings)
+
+
+def test_an_image_folder_and_further_training_keep_the_models_class_numbers():
+    images, labels = patterns(90, 3)
+    save_folder("all", images, labels, ["a", "license", "z"])
+    save_folder("two", images[labels > 0], labels[labels > 0], ["a", "license", "z"])
+    Path("all/New folder").mkdir()
+    model = unshaken.train(None, "all", **QUICK).model
+    enlarged = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Resize(16)])
+    further = unshaken.train(model, "two", lr=1e-6, **QUICK).model
+    for each in model, further:
+        result = unshaken.evaluate(each, ImageFolder("two", enlarged), eps=0)
+        assert result.clean_accuracy == 1 and result.labels.unique().tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("method", ["fast", "at-te-bs"])
@@ -180,7 +205,10 @@ def test_a_model_remembers_the_size_that_it_was_trained_at():
 def test_a_dataset_of_mixed_sizes_and_named_labels_trains_with_image_size():
     images, labels = patterns(60, 2)
     items = [
-        (v2.functional.to_pil_image(x).resize((8 + n % 5,) * 2), ["no", "yes"][y])
+        (
+            v2.functional.to_pil_image(x).resize((8 + n % 5,) * 2).convert("L" if n < 3 else "RGB"),
+            ["no", "yes"][y],
+        )
         for n, (x, y) in enumerate(zip(images, labels, strict=True))
     ]
     data = torch.utils.data.Subset(items, range(60))
@@ -247,6 +275,8 @@ def test_a_list_reads_the_same_however_it_was_saved(text, listed):
         (LIST.replace("cat", "café"), "CSV UTF-8"),
         ("id,kind,x\n1,pics/a.png,cat", "needs a column called path .* It has id, kind, x"),
         ("path,label,split\npics/a.png,cat,tran", "train, val or test"),
+        (LIST.replace("cat", '"cat'), "quote that is not closed"),
+        ("path,split\npics/a.png,train", "needs a column called path"),
         ("path,label\n", "lists no pictures"),
     ],
 )

@@ -169,10 +169,11 @@ def test_a_model_without_names_takes_folders_in_order_only_if_they_are_all_there
     line = "eval toys:tiny_cnn --weights net.pt --eps 0 --json --data"
     assert json.loads(command(f"{line} data")[1])["clean_accuracy"] > 0.9
     assert command(f"{line} few")[0] == 2
-    Path("map.json").write_text('{"i": 8, "j": 9}')
-    for mapping in "i=8,j=9", "map.json":
+    Path("few/j").rename("few/no")
+    Path("map.yaml").write_text("i: 8\nno: 9")
+    for mapping in "i=8,no=9", "map.yaml":
         assert json.loads(command(f"{line} few --labels {mapping}")[1])["clean_accuracy"] > 0.9
-    swapped = json.loads(command(f"{line} few --labels i=9,j=8")[1])
+    swapped = json.loads(command(f"{line} few --labels i=9,no=8")[1])
     shifted = unshaken.evaluate(
         model, "data", eps=0, labels=dict(zip("bcdefghija", range(10), strict=True))
     )

@@ -148,7 +148,7 @@ def test_changed_data_is_refused_and_moved_data_or_lost_starting_weights_are_not
     images, labels = patterns(300, seed=5)
     np.savez(npz, x_train=images, y_train=labels, x_test=images, y_test=labels)
     code, _, err = command("resume run --model toys:tiny_cnn")
-    assert code == 2 and "differs in: data" in err
+    assert code == 2 and "differs in: data, val, test" in err
     assert command("resume run --model toys:tiny_cnn --data moved.npz")[0] == 0
     Path("moved.npz").rename("again.npz")
     assert command("resume run --model toys:tiny_cnn --data again.npz")[0] == 0

@@ -190,15 +190,30 @@ def test_names_stay_text_in_every_format(own):
         ("null, 2]", "2]", "for each of the columns"),
         ("[0, 1]", "[0, 0]", "listed twice"),
         ("[0, 1]", str([*range(4000)]), "more than 20,000 cells"),
+        ("attack: quick", "attack: quick, options: {steps: 5}", "only to a single attack"),
+        ("metric: epoch", "metric: epoch, which: last", "which does not apply"),
+        ("metrics: [loss]", "metrics: [los]", "Did you mean 'loss'"),
         ("figures:", "figure:", "Did you mean 'figures'"),
     ],
-    ids=lambda text: text[:20],
+    ids=lambda text: text[-20:],
 )
 def test_a_mistake_in_a_study_is_found_before_any_work(old, new, message, own):
     Path("own.yaml").write_text(OWN.replace(old, new), "utf-8")
     with pytest.raises(InputError, match=message):
         own()
     assert not Path("out").exists()
+
+
+def test_rows_that_differ_in_any_way_get_runs_of_their_own(own):
+    changes = ["{}", "{watchdog: null}", "{overshoot: 1}", "{optimiser: {kind: sgd}}"]
+    changes += ["{loss: [{kind: mart}]}", "{loss: [{kind: cross-entropy}]}"]
+    rows = "".join(f"  {number}: {{parts: {parts}}}\n" for number, parts in enumerate(changes))
+    rows += (
+        "  small: {micro_batch_size: 8}\n  same: {checkpoint_minutes: 1}\n  wide: {like: wrn-gat}"
+    )
+    Path("own.yaml").write_text(f"settings: {{data: toy.npz, eps: 0.1, epochs: 2}}\nrows:\n{rows}")
+    *others, wide = Agenda(read_study("own.yaml"), Choices()).trainings
+    assert len(others) == 7 and (wide.config.method, wide.config.epochs) == ("gat", 2)
 
 
 def test_a_study_never_overwrites_other_files(own):

@@ -24,13 +24,13 @@ LOOPBACK = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 TRAIN = (
     "train --data toy.npz --eps 0.1 --method at-te --epochs 4 --batch-size 32 --suite quick --json"
 )
-# Its process of rank 1 dies once, in the middle of an epoch.
+# The process that a file names dies once, in the middle of an epoch.
 MORTAL = """
 import os, pathlib, unshaken, toys
 step = unshaken.Trainer.step
 def mortal_step(trainer, *batch):
-    if trainer.clock.step == 22 and os.environ.get("RANK") == "1" and os.path.exists("doom"):
-        os.remove("doom")
+    if trainer.clock.step == 22 and os.path.exists(doom := "doom-" + os.environ.get("RANK", "")):
+        os.remove(doom)
         os.kill(os.getpid(), 9)
     return step(trainer, *batch)
 unshaken.Trainer.step = mortal_step
@@ -51,11 +51,10 @@ def finish(process, code=0):
     return out, err
 
 
-def on_loopback(*options):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    return [*TORCHRUN, "--master-addr=127.0.0.1", f"--master-port={port}", *options]
+        return probe.getsockname()[1]
 
 
 def outcome(folder):
@@ -66,7 +65,8 @@ def outcome(folder):
 @pytest.fixture(scope="module")
 def members(tmp_path_factory):
     """The results of one process, and of two torchrun nodes with a process each."""
-    folder, launcher = tmp_path_factory.mktemp("team"), on_loopback("--nnodes=2")
+    folder = tmp_path_factory.mktemp("team")
+    launcher = [*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [start(*launcher, f"--node-rank={n}", MEMBER, "team", folder=folder) for n in (0, 1)]
     for process in *nodes, start(sys.executable, MEMBER, "alone", folder=folder):
         finish(process)
@@ -101,13 +101,15 @@ def test_when_a_process_dies_the_job_ends_and_goes_on_in_any_way(npz):
     out, err = finish(start(*UNSHAKEN, *OWN, "--devices", "2", "--out", "whole"))
     assert json.loads(out)["count"] == 40 and err.count("epoch   4") == 1
 
-    Path("doom").touch()
-    launcher = on_loopback("--nproc-per-node=2", "--max-restarts=1")
-    out, err = finish(start(*launcher, "-m", "unshaken", *OWN))
+    Path("doom-0").touch()
+    launcher = [*TORCHRUN, "--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d"]
+    launcher += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    nodes = [start(*launcher, "-m", "unshaken", *OWN) for _ in range(2)]
+    out, err = map("".join, zip(*map(finish, nodes), strict=True))
     assert "Continuing from step 4 of epoch 3" in err and json.loads(out)["count"] == 40
     assert outcome("runs/toy-at-te") == outcome("whole") and len(list(Path("runs").iterdir())) == 1
 
-    Path("doom").touch()
+    Path("doom-1").touch()
     _, err = finish(start(*UNSHAKEN, *OWN, "--devices", "2", "--out", "run"), code=1)
     assert (
         "Lost contact" in err and "Process 1 ended with code -9" in err and "Traceback" not in err

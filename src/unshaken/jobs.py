@@ -68,7 +68,7 @@ def judge(candidate: Candidate, display: Display, **options: Any) -> Evaluation:
 def labels_from_flag(text: str) -> dict[str, Any]:
     """A YAML or JSON file, or NAME=CLASS,NAME=CLASS."""
     if "=" not in text or os.path.isfile(text):  # noqa: PTH113 (Path raises on a long text)
-        return read_yaml(text)
+        return read_yaml(text, as_text=True)
     pairs = (pair.partition("=") for pair in re.split(r",(?=[^,=]*=)", text))
     return {name.strip(): target.strip() for name, _, target in pairs}
 

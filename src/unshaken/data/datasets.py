@@ -1,6 +1,8 @@
 """Read a PyTorch `Dataset` or `DataLoader` once, in bounded memory."""
 
+import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -12,16 +14,20 @@ from torch.utils.data import (
     Dataset,
     IterableDataset,
     RandomSampler,
-    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
 )
 
 from unshaken.data.arrays import from_blocks, mixed_images, read_pixels
 from unshaken.data.decoding import GREY_MODES, as_shown
 from unshaken.data.framing import Framing
 from unshaken.data.images import Images
+from unshaken.data.labels import tidy
 from unshaken.errors import InputError
 
 ITEMS_PER_BLOCK = 64
+CODED_MODES = ("P", "PA", "CMYK", "YCbCr", "1", "I;16")  # whose raw values are not what is shown
 
 
 def from_dataset(data: Dataset[Any] | DataLoader[Any], framing: Framing | None) -> Images:
@@ -33,11 +39,16 @@ def from_dataset(data: Dataset[Any] | DataLoader[Any], framing: Framing | None) 
             labels.append(np.asarray(classes.cpu() if torch.is_tensor(classes) else classes))
             yield images
 
-    return from_blocks(blocks(), labels)
+    return replace(from_blocks(blocks(), labels), **_class_names(data))
 
 
-def refuse_random_transforms(data: Dataset[Any] | DataLoader[Any]) -> None:
-    """Training reads each image once, which would freeze a random transform at a single draw."""
+def refuse_randomness(data: Dataset[Any] | DataLoader[Any]) -> None:
+    """Training reads each image once, which would freeze a transform or sampler at one draw."""
+    if isinstance(data, DataLoader) and isinstance(data.sampler, WeightedRandomSampler):
+        raise InputError(
+            "The loader draws its images by weight. Training reads every image once and shuffles "
+            "them itself, so pass the dataset."
+        )
     dataset = data.dataset if isinstance(data, DataLoader) else data
     if isinstance(dataset, IterableDataset):
         return
@@ -51,15 +62,41 @@ def refuse_random_transforms(data: Dataset[Any] | DataLoader[Any]) -> None:
 
 def _in_order(loader: DataLoader[Any]) -> Iterable[Any]:
     """Shuffling would scramble per-image results, and drop_last would leave images out."""
-    if loader.batch_size is None or type(loader.sampler) not in (RandomSampler, SequentialSampler):
+    if loader.batch_size is None or isinstance(loader.dataset, IterableDataset):
         return loader
+    sampler: Any = loader.sampler
+    if isinstance(sampler, RandomSampler | WeightedRandomSampler):
+        sampler = None
+    else:
+        sampler = (
+            sorted(sampler)
+            if isinstance(sampler, SubsetRandomSampler)
+            else [*dict.fromkeys(sampler)]
+        )
     return DataLoader(
         loader.dataset,
         loader.batch_size,
+        sampler=sampler,
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
     )
+
+
+def _class_names(data: Any) -> dict[str, Any]:
+    """An ImageFolder numbers the folders that it finds, so only their names tell what they are."""
+    while isinstance(data, DataLoader | Subset):
+        data = data.dataset
+    folders = sys.modules.get("torchvision.datasets.folder")  # slow to import, if nobody has
+    if folders and isinstance(data, folders.DatasetFolder) and data.target_transform is None:
+        number = data.class_to_idx
+        if sorted(number.values()) == [*range(len(number))] and {*data.targets} <= {
+            *number.values()
+        }:
+            return {
+                "class_names": tuple(tidy(str(name)) for name in sorted(number, key=number.get))
+            }
+    return {}
 
 
 def _items(dataset: Any) -> Iterator[Any]:
@@ -72,8 +109,17 @@ def _batches(dataset: Dataset[Any], framing: Framing | None) -> Iterator[tuple[A
     items, read = _items(dataset), 0
     while block := [_pair(item) for item in islice(items, ITEMS_PER_BLOCK)]:
         images, labels = zip(*block, strict=True)
+        if framing and not read and not framing.channels and isinstance(images[0], Image.Image):
+            grey = all(
+                getattr(_pair(item)[0], "mode", "") in GREY_MODES for item in _all(dataset, block)
+            )
+            framing = framing.but(channels=1 if grey else 3)
         if framing:  # one by one, since their sizes may differ
             images = tuple(_framed(image, framing, read + at) for at, image in enumerate(images))
+        images = tuple(
+            as_shown(x) if isinstance(x, Image.Image) and x.mode in CODED_MODES else x
+            for x in images
+        )
         if len({np.shape(image) for image in images}) > 1:
             raise mixed_images(read)
         read += len(images)
@@ -81,14 +127,18 @@ def _batches(dataset: Dataset[Any], framing: Framing | None) -> Iterator[tuple[A
         yield stacked, np.stack([y.cpu() if torch.is_tensor(y) else y for y in labels])
 
 
+def _all(dataset: Dataset[Any], first_block: list[Any]) -> Iterable[Any]:
+    """Or as much as can be seen without using up a stream."""
+    return first_block if isinstance(dataset, IterableDataset) else _items(dataset)
+
+
 def _framed(image: Any, framing: Framing, position: int) -> torch.Tensor:
     if isinstance(image, Image.Image):
-        grey = image.mode in GREY_MODES
-        return framing.but(channels=framing.channels or (1 if grey else 3)).picture(as_shown(image))
+        return framing.picture(as_shown(image))
     pixels = read_pixels(
         (image if torch.is_tensor(image) else np.asarray(image))[None], offset=position
     )
-    return framing.batch(Images(pixels, torch.zeros(1)).packed().tensor())[0]
+    return framing.batch(pixels)[0]
 
 
 def _pair(item: Any) -> tuple[Any, Any]:

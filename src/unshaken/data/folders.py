@@ -1,8 +1,10 @@
 """List a folder of class folders, as people really keep them."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from unshaken.data.labels import tidy
@@ -13,13 +15,17 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-LITTER = {"__macosx", "@eadir", "$recycle.bin", "__pycache__", "icon\r", "license", "readme"}
+LITTER = {"__macosx", "@eadir", "$recycle.bin", "__pycache__"}
+BARE_SIDE_FILES = {"icon\r", "license", "licence", "readme"}
 # Whatever has another suffix must open as a picture, so that none is left out unnoticed.
 SIDE_FILES = {
     *(".db", ".ini", ".lnk", ".url", ".xmp", ".aae", ".identifier", ".cache", ".log"),
     *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".xlsx"),
     *(".py", ".ipynb", ".sh", ".html", ".zip", ".tar", ".gz"),
 }
+
+
+PICTURE = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgpn]m|jp2|avif|hei[cf])$", re.I)
 
 
 @dataclass
@@ -50,8 +56,15 @@ def list_folder(root: Path) -> Listing:
     if not splits and root.name.casefold() in SPLITS:  # one split of several, named on its own
         for sibling in _split_folders(root.parent).values():
             folders = (entry for entry in _visible(sibling) if entry.is_dir())
-            found.classes |= {tidy(e.name) for e in folders if any(pictures_in(e.path))}
+            theirs = {tidy(e.name) for e in folders if any(pictures_in(e.path))}
+            if theirs & found.classes:  # and not, say, one folder of unlabelled pictures
+                found.classes |= theirs
     return found
+
+
+def holds_pictures(folder: str) -> bool:
+    """At a glance."""
+    return Path(folder).is_dir() and any(map(PICTURE.search, islice(pictures_in(folder), 100)))
 
 
 def pictures_in(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -81,8 +94,7 @@ def _classes(folder: Path) -> dict[str, list[str]]:
     classes: dict[str, list[str]] = {}
     for entry in _visible(folder):
         if entry.is_dir():
-            paths = list(pictures_in(entry.path))
-            if paths or not _visible(entry.path):  # one with only side files is no class
+            if paths := list(pictures_in(entry.path)):
                 classes.setdefault(tidy(entry.name), []).extend(paths)
         elif _may_be_picture(entry):
             raise InputError(
@@ -102,4 +114,5 @@ def _visible(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def _may_be_picture(entry: os.DirEntry[str]) -> bool:
-    return entry.name[entry.name.rfind(".") :].lower() not in SIDE_FILES
+    name = entry.name.casefold()
+    return name not in BARE_SIDE_FILES and name[name.rfind(".") :] not in SIDE_FILES

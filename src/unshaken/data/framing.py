@@ -101,9 +101,9 @@ class Framing(Settings):
 
 class _Framed:
     def __init__(self, images: Images, framing: Framing) -> None:
-        self._images, self._framing = images, framing
+        self.original, self._framing = images, framing
         first = self[:1]
         self.shape, self.dtype = (len(images), *first.shape[1:]), first.dtype
 
     def __getitem__(self, rows: Rows) -> Tensor:
-        return self._framing.batch(self._images.read(rows))
+        return self._framing.batch(self.original.read(rows))

@@ -147,10 +147,26 @@ class Images:
         digest = hashlib.sha256(repr(self.shape).encode() + self.labels.numpy().tobytes())
         if hashes := self.file_hashes:
             digest.update(b"".join(hashes))
-        for block in () if hashes else self.blocks():
+        for block in () if hashes else self._unframed().blocks():
             levels = _as_bytes(block)
             digest.update((as_floats(block) if levels is None else levels).cpu().numpy().tobytes())
         return digest.hexdigest()
+
+    def fingerprints(self) -> Tensor:
+        """A number per image, which tells whether a model has met it before."""
+        if not (hashes := self.file_hashes):
+            for block in self._unframed().blocks():
+                levels = (
+                    block if block.dtype == torch.uint8 else (as_floats(block) * 255).round().byte()
+                )
+                hashes += [
+                    hashlib.sha256(image).digest() for image in levels.cpu().contiguous().numpy()
+                ]
+        return torch.frombuffer(bytearray().join(each[:8] for each in hashes), dtype=torch.int64)
+
+    def _unframed(self) -> "Images":
+        original = getattr(self.pixels, "original", None)
+        return self if original is None else original.select(self.positions)
 
     def check_labels(self, classes: int, owner: str = "the model") -> None:
         if (highest := int(self.labels.max())) >= classes:

@@ -53,9 +53,9 @@ def relabelled(images: Images, numbers: dict[str, int], names: tuple[str, ...] |
     return replace(images, labels=table[images.labels], class_names=names)
 
 
-def numbered_like(images: Images, training: Images) -> Images:
+def numbered_like(images: Images, training: Images, numbered: bool) -> Images:
     """Validation or test images, with the class numbers of the training images."""
-    if images.class_names is None:
+    if images.class_names is None or (numbered and training.class_names is None):
         return images
     names = training.class_names or tuple(map(str, range(int(training.labels.max()) + 1)))
     trained = set(used_names(training) or names)

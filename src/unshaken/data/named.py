@@ -56,7 +56,9 @@ def open_named(name: str, folder: Path | None) -> Source:
     named = NAMED_DATA[name]
     default = cache_folder() / "imagenet" if name.startswith("imagenet") else cache_folder()
     source = named.find(name, folder or default)
-    return replace(source, name=f"{name}:{folder}" if folder else name, usual=named.usual)
+    return replace(
+        source, name=f"{name}:{folder}" if folder else name, usual=named.usual, numbered=True
+    )
 
 
 def _sample(name: str, _: Path) -> Source:

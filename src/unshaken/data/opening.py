@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from unshaken.data.arrays import from_arrays
-from unshaken.data.datasets import from_dataset, refuse_random_transforms
-from unshaken.data.folders import list_folder
+from unshaken.data.datasets import from_dataset, refuse_randomness
+from unshaken.data.folders import holds_pictures, list_folder
 from unshaken.data.named import NAMED_DATA, open_named
 from unshaken.data.npz import npz_splits
 from unshaken.data.source import Source
@@ -22,12 +22,17 @@ def open_data(data: Any) -> Source:
         return data
     if isinstance(data, str) and data.partition(":")[0] in NAMED_DATA:
         name, _, folder = data.partition(":")
+        if data in NAMED_DATA and data != "sample" and holds_pictures(data):
+            raise InputError(
+                f"{data} is a named set, and also a folder here. Write ./{data} for the folder, "
+                f"or {data}:FOLDER for the set."
+            )
         return open_named(name, Path(folder).expanduser().resolve() if folder else None)
     if isinstance(data, str | PathLike):
         return _open_path(Path(data).expanduser(), fspath(data))
     if isinstance(data, Dataset | DataLoader):
-        check = partial(refuse_random_transforms, data)
-        return Source({"all": partial(from_dataset, data)}, check_for_training=check)
+        check = partial(refuse_randomness, data)
+        return Source({"all": partial(from_dataset, data)}, check_for_training=check, numbered=True)
     if isinstance(data, tuple | list) and len(data) == 2:
         return Source.of_arrays({"all": partial(from_arrays, *data)}, None)
     raise InputError(

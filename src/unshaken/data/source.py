@@ -27,6 +27,8 @@ class Source:
     own_framing: Callable[[int | None], Framing] | None = None
     """For picture files only: how to frame them for a model with this many channels."""
     framing: Framing | None = None
+    numbered: bool = False
+    """Its classes came with their numbers, so these hold where the names cannot be matched."""
     check_for_training: Callable[[], None] = lambda: None
 
     @classmethod

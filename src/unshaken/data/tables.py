@@ -2,12 +2,13 @@
 
 import csv
 import io
+import os
 import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from unshaken.data.folders import SPLITS, Listing
+from unshaken.data.folders import PICTURE, SPLITS, Listing
 from unshaken.data.labels import tidy
 from unshaken.errors import InputError, listing
 
@@ -17,7 +18,6 @@ HEADINGS = {  # from the best name down, without case, spaces and underscores
     "label": ("label", "labels", "class", "classname", "category", "target", "y"),
     "split": ("split", "subset", "set"),
 }
-PICTURE = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|jp2|avif|hei[cf])$", re.I)
 BLANKS = {"", "nan", "na", "n/a", "#n/a", "null"}
 
 Row = tuple[int, list[str]]
@@ -35,10 +35,11 @@ def list_table(file: Path) -> Listing:
             lacking = f"label ({cell['label']!r})" if cell["path"] else "path"
             raise InputError(f"{place} has no {lacking}. Fill it in, or delete the line.")
         name = re.sub(r"^(\d+)[.,]0+$", r"\1", tidy(cell["label"]))
-        if spellings.setdefault(name.casefold(), name) != name:
+        rough = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
+        if spellings.setdefault(rough, name) != name:
             raise InputError(
                 f"{place} has the label {name!r}, and an earlier line "
-                f"{spellings[name.casefold()]!r}. Spell each class in one way."
+                f"{spellings[rough]!r}. Spell each class in one way."
             )
         split = SPLITS.get(cell["split"].casefold()) if "split" in cell else "all"
         if split is None:
@@ -66,18 +67,26 @@ def _rows(file: Path) -> list[Row]:
         text = file.read_text("utf-8-sig")
         # The separator is the one that parts the most lines, whatever title stands above them.
         separator = max("\t;,|", key=lambda each: _fit(text[: 2**16], each))
-        return list(_split(text, separator))
+        return list(_split(text, separator, check=True))
     except UnicodeDecodeError:
         raise InputError(f'{file} is not UTF-8 text. Save it as "CSV UTF-8".') from None
     except csv.Error as error:
         raise InputError(f"{file} is not a valid CSV file ({error}).") from None
 
 
-def _split(text: str, separator: str) -> Iterator[Row]:
+def _split(text: str, separator: str, check: bool = False) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     for cells in reader:
+        if check and any(_swallows_lines(cell, separator) for cell in cells):
+            raise csv.Error(f"a quote that is not closed runs on to line {reader.line_num}")
         if any(cells := [cell.strip() for cell in cells]):
             yield reader.line_num, cells
+
+
+def _swallows_lines(cell: str, separator: str) -> bool:
+    """A note may span lines, but not lines that list pictures."""
+    later = (part for line in cell.split("\n")[1:] for part in line.split(separator))
+    return any(PICTURE.search(part.strip(' "')) for part in later)
 
 
 def _fit(text: str, separator: str) -> tuple[int, int]:
@@ -99,14 +108,22 @@ def _columns(rows: list[Row], file: Path) -> tuple[dict[str, int], list[Row]]:
             columns = {key: plain.index(names[0]) for key, names in named.items() if names}
             return columns, _rectangular(rows[position + 1 :], cells, file)
         filled = [at for at, cell in enumerate(cells) if cell]
-        if paths := [at for at in filled if PICTURE.search(cells[at])]:
-            if len(paths) == 1 and len(filled) == 2:
+        if paths := [at for at in filled if _names_picture(file.parent, cells[at])]:
+            if len(paths) == 1 and len(filled) == 2 and not any(map(_is_split, above)):
                 columns = {"path": paths[0], "label": sum(filled) - paths[0]}
                 return columns, _rectangular(rows[position:], cells, file)
             break
         above = cells
     seen = f" It has {listing(filter(None, above))}." if above else ""
     raise InputError(f"{file} needs a column called path and one called label.{seen}")
+
+
+def _names_picture(folder: Path, cell: str) -> bool:
+    return bool(PICTURE.search(cell)) or os.path.isfile(folder / cell)  # noqa: PTH113 (any length)
+
+
+def _is_split(heading: str) -> bool:
+    return heading.casefold() in HEADINGS["split"]
 
 
 def _rectangular(body: list[Row], first: list[str], file: Path) -> list[Row]:

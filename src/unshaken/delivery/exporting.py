@@ -61,7 +61,7 @@ def export(
 
 
 def _check_free(path: Path, overwrite: bool) -> None:
-    of_run = path.stem.removesuffix("-live") in ("best", "last", "state", "gallery")
+    of_run = path.stem.removesuffix("-live") in ("best", "last", "state", "seen", "gallery")
     if path.is_dir() or (of_run and path.suffix == ".safetensors" and is_run(path.parent)):
         raise InputError(f"{path} is a folder, or one of a run's own files. Choose another name.")
     if path.exists() and not overwrite:

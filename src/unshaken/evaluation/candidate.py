@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike, fspath
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -12,6 +11,7 @@ from unshaken import models
 from unshaken.errors import InputError
 from unshaken.models import Design, Intake
 from unshaken.runs import RunFolder, is_run, load
+from unshaken.runs.folder import run_of
 from unshaken.runtime import duplicate
 
 ModelName = str | PathLike[str]
@@ -34,6 +34,10 @@ class Candidate:
     moved_data: str | None = None
     """Where a run's data is now."""
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.weights, str | PathLike | None):
+            raise InputError("weights must be the path of a file. Load a state dict yourself.")
+
     @classmethod
     def of(cls, model: "nn.Module | ModelName | Candidate", **details: Any) -> "Candidate":
         given = {key: value for key, value in details.items() if value is not None}
@@ -53,10 +57,10 @@ class Candidate:
 
     @property
     def intake(self) -> Intake:
-        return self._origin.facts().intake if self._origin else self.design.intake
+        return self.origin.facts().intake if self.origin else self.design.intake
 
     def intake_with(self, classes: int) -> Intake:
-        return self.intake if self._origin else self.design.saved_intake(classes)
+        return self.intake if self.origin else self.design.saved_intake(classes)
 
     @cached_property
     def design(self) -> Design:
@@ -71,13 +75,10 @@ class Candidate:
             )
         elif isinstance(model, nn.Module):
             model = duplicate(model) if self.weights else model
-        elif self._origin and self._origin.config().model == model:
-            activation = activation or self._origin.config().activation
+        elif self.origin and self.origin.config().model == model:
+            activation = activation or self.origin.config().activation
         return Design(model, self.weights, activation, self.mean, self.std, self.trust)
 
     @property
-    def _origin(self) -> RunFolder | None:
-        """The run that the weights file lies in, if it is one of that run's own."""
-        path = Path(self.weights or "")
-        ours = path.name.removesuffix(".safetensors").removesuffix("-live") in ("best", "last")
-        return RunFolder(path.parent) if ours and is_run(path.parent) else None
+    def origin(self) -> RunFolder | None:
+        return run_of(self.weights)

@@ -33,10 +33,13 @@ BATCH_DEPENDENT = (
     "nor examples hold for other batches. Give BatchNorm running statistics."
 )
 NAN_OUTPUT = "NaN output: the model returned NaN for some images, which count as misclassified."
-SEEN_IN_TRAINING = (
-    "Not a test set: the run trained on these images or chose its checkpoint with them, so the "
-    "figures are optimistic."
-)
+
+
+def seen_in_training(count: int, total: int) -> str:
+    return (
+        f"Not a test set: {count:,} of these {total:,} images also trained the model or chose its "
+        "checkpoint, so the figures are optimistic by up to that share."
+    )
 
 
 def squashed_output(function: str) -> str:

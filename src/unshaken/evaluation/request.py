@@ -75,12 +75,13 @@ def opened(
         request = _open(candidate, data, eps, norm, options, device)
         probe, _ = request.batch(slice(PROBE_IMAGES))
         with examined(request.model, probe, request.threats[0], options.batch_size) as subject:
-            intake, numbered = candidate.intake_with(subject.classes), bool(request.source.usual)
+            intake, numbered = candidate.intake_with(subject.classes), request.source.numbered
             images = matched(request.images, intake, subject.classes, options.labels, numbered)
             images.check_labels(subject.classes)
             _tell_matches(request.images, images, display)
             images = loaded(images, display, team, keep=team.size == 1)
-            yield replace(request, images=images), subject
+            doubts = [*request.findings, *_familiar(candidate, images)]
+            yield replace(request, images=images, findings=doubts), subject
 
 
 def _open(
@@ -104,12 +105,6 @@ def _open(
         if eps is None and (norm or config.norm).lower() == config.norm:
             eps = config.eps
         norm, doubts = norm or config.norm, list(facts.findings)
-        if (
-            data is not None
-            and config.select_on == "val"
-            and images.digest() in facts.hashes.values()
-        ):
-            doubts.append(findings.SEEN_IN_TRAINING)
     budgets = list(eps) if isinstance(eps, list | tuple) and eps else [eps]
     threats = sorted({source.threat(e, norm or "linf") for e in budgets}, key=lambda t: -t.eps)
     threats[0].check(images.shape)
@@ -136,6 +131,18 @@ def _held_out(run: RunFolder, source: Source) -> Images:
     if not source.has_test_split:
         raise InputError(f"{run.path} trained on all of {source.name}. Pass test images as data.")
     return source.testing()
+
+
+def _familiar(candidate: Candidate, images: Images) -> Iterator[str]:
+    if not (run := candidate.run or candidate.origin):
+        return
+    if (seen := run.seen()) is not None:
+        count = int(torch.isin(images.fingerprints(), seen).sum())
+    else:
+        known = run.config().select_on == "val" and images.digest() in run.facts().hashes.values()
+        count = len(images) * known
+    if count:
+        yield findings.seen_in_training(count, len(images))
 
 
 def _tell_matches(given: Images, matching: Images, display: Display) -> None:

@@ -165,7 +165,11 @@ def _doubts(predictions: Tensor, labels: Tensor, classes: int) -> list[str]:
     correct, count = int((predictions == labels).sum()), len(labels)
     if count >= 8 and losses.nearly_one_class(predictions + 1, labels):
         doubts.append(findings.CONSTANT)
-    elif count >= 30 and wilson_interval(correct, count)[0] <= 1 / classes:
+    # Few images may show no lead over chance by luck alone, so they must fall to its level.
+    elif (
+        count >= 8
+        and (wilson_interval(correct, count)[0] if count >= 30 else correct / count) <= 1 / classes
+    ):
         doubts.append(findings.AT_CHANCE)
     return doubts
 

@@ -14,6 +14,7 @@ from unshaken.models.intake import Intake
 Labels = Mapping[Any, int | str]
 """From a class in the data to an output of the model: its number, or the model's name for it."""
 
+SYNSET = r"n\d{8}"  # ImageNet's id of a class
 ADVICE = "Say which output each class is: --labels cat=281,dog=beagle, or labels={...} in Python."
 
 
@@ -57,8 +58,12 @@ def _by_convention(
 ) -> dict[str, int]:
     """The numbers of names that cannot be looked up among the model's."""
     theirs = intake.class_names
-    synsets = all(re.fullmatch(r"n\d{8}", name) for name in names)
-    if theirs and (set(names) & set(theirs) or not (synsets or "".join(names).isdecimal())):
+    synsets = all(re.fullmatch(SYNSET, name) for name in names)
+    if theirs and (
+        re.fullmatch(SYNSET, theirs[0])
+        or set(names) & set(theirs)
+        or not (synsets or "".join(names).isdecimal())
+    ):
         return {}
     if (len(names) == classes and (synsets or not theirs)) or (
         numbered and not (theirs or synsets)

@@ -33,9 +33,8 @@ OTHER_FORMS = {
 def _each(values: Any) -> Any:
     if isinstance(values, str):
         return values.strip("[]()").replace(",", " ").split()
-    return (
-        values if isinstance(values, list | tuple) else torch.as_tensor(values).flatten().tolist()
-    )
+    values = values.flatten().tolist() if hasattr(values, "flatten") else values
+    return [values] if isinstance(values, int | float) else values
 
 
 def _of_unit_pixels(values: tuple[float, ...]) -> tuple[float, ...]:
@@ -106,6 +105,10 @@ class Design:
         self._given = Scaling(mean=self.mean, std=self.std)
 
     @property
+    def keeps_head(self) -> bool:
+        return self._ready is not None
+
+    @property
     def pretrained(self) -> bool:
         return is_pretrained(self.name, self.weights)
 
@@ -151,7 +154,7 @@ class Design:
         """A named network gets a head for `classes`, whatever its weights were trained for."""
         network = self._network(shape, classes)
         if self._weights:
-            self._weights.load_into(network, classes if self._ready is None else None)
+            self._weights.load_into(network, None if self.keeps_head else classes)
         return self._standardised(network, shape)
 
     def as_saved(self, shape: Shape, classes: int | None = None) -> nn.Module:

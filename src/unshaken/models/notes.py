@@ -27,7 +27,11 @@ class Notes(Settings):
         framing = self.intake.framing
         assert framing is not None  # an export always knows its input
         steps = framing.model_dump() | {"size": framing.sides, "mean": self.mean, "std": self.std}
-        network = {"model": self.model, "activation": self.activation}
+        network = {
+            "model": self.model,
+            "activation": self.activation,
+            "synonyms": self.intake.synonyms,
+        }
         values = (FORMAT, self.intake.class_names, {"input": INPUT, **steps}, network)
         return dict(zip(KEYS, map(json.dumps, values), strict=True))
 
@@ -42,6 +46,10 @@ class Notes(Settings):
             _, names, steps, network = (json.loads(text[key]) for key in KEYS)
             scaling: dict[str, Any] = {key: steps.pop(key) for key in ("mean", "std")}
             del steps["input"]
-            return cls(intake=Intake(framing=steps, class_names=names), **scaling, **network)
+            return cls(
+                intake=Intake(framing=steps, class_names=names, synonyms=network.pop("synonyms")),
+                **scaling,
+                **network,
+            )
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"The notes in {path} are damaged. Export it again.") from None

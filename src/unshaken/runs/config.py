@@ -2,7 +2,7 @@
 
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
 from pydantic import BeforeValidator, Field, model_validator
@@ -93,15 +93,19 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(file: str | PathLike[str]) -> dict[str, Any]:
-    """A mapping of plain values, of bounded size."""
+class _TextLoader(_Loader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+
+def read_yaml(file: str | PathLike[str], as_text: bool = False) -> dict[str, Any]:
+    """A mapping of plain values, of bounded size. `as_text` keeps `no` and `007` as written."""
     path = Path(file)
     try:
         with path.open("rb") as stream:
             text = stream.read(MAX_CONFIG_BYTES + 1)
         if len(text) > MAX_CONFIG_BYTES:
             raise InputError(f"it is over the limit of {MAX_CONFIG_BYTES // 1024} KiB.")
-        values = yaml.load(text, _Loader)
+        values = yaml.load(text, _TextLoader if as_text else _Loader)
         _check_size(values)
     except OSError as error:
         raise InputError(f"Cannot read {path} ({error.strerror}). Check its path.") from None

@@ -3,13 +3,14 @@
 import csv
 import json
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
+from torch import Tensor
 
 import unshaken
 from unshaken.data import Framing
@@ -19,7 +20,7 @@ from unshaken.runs import files
 from unshaken.runs.config import Config, read_config
 from unshaken.settings import Count, Settings
 
-CONFIG, FACTS = "config.yaml", "run.json"
+CONFIG, FACTS, SEEN = "config.yaml", "run.json", "seen.safetensors"
 
 
 def versions() -> dict[str, str]:
@@ -40,7 +41,7 @@ class Facts(Settings):
     sizes: dict[str, int]
     """The number of images in each split that training used."""
     hashes: dict[str, str]
-    """Of the data, the validation images and the starting weights."""
+    """Of the data, the validation and test images, and the starting weights."""
     versions: dict[str, str]
     framing: Framing | None = None
     """How the images were brought to their shape, unless they came in it."""
@@ -83,9 +84,24 @@ class RunFolder:
     def weights(self, which: str, live: bool = False) -> Path:
         return self.path / f"{which}{'-live' if live else ''}.safetensors"
 
+    def seen(self) -> Tensor | None:
+        """Fingerprints of the images that trained the model or chose it. Format 1 has none."""
+        return files.read_tree(self.path / SEEN)["images"] if (self.path / SEEN).exists() else None
+
+    def note_seen(self, fingerprints: Iterable[Tensor]) -> None:
+        if self.seen() is None:
+            files.write_tree(self.path / SEEN, {"images": torch.cat([*fingerprints]).unique()})
+
     def write_facts(self, facts: Facts) -> None:
         files.write(self.path / FACTS, facts.model_dump_json(indent=2) + "\n")
 
     def write_history(self, history: Sequence[dict[str, Any]]) -> None:
         columns = dict.fromkeys(key for row in history for key in row)
         files.write_csv(self.path / "metrics.csv", history, columns)
+
+
+def run_of(weights: str | PathLike[str] | None) -> RunFolder | None:
+    """The run that a weights file lies in, if it is one of that run's own."""
+    path = Path(weights or "")
+    ours = path.name.removesuffix(".safetensors").removesuffix("-live") in ("best", "last")
+    return RunFolder(path.parent) if ours and is_run(path.parent) else None

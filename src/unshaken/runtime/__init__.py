@@ -8,9 +8,10 @@ from unshaken.runtime.isolation import (
     keeping_buffers,
     reseed,
 )
+from unshaken.runtime.joining import join_team
 from unshaken.runtime.memory import reusing_memory
 from unshaken.runtime.network import Network
-from unshaken.runtime.team import ALONE, Share, Team, join_team
+from unshaken.runtime.team import ALONE, Share, Team
 
 __all__ = [
     "ALONE",

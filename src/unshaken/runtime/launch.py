@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from unshaken.errors import InputError
-from unshaken.runtime.team import RENDEZVOUS_FILE, LostContactError, join_team
+from unshaken.runtime.joining import RENDEZVOUS_FILE, join_team
+from unshaken.runtime.team import LostContactError
 
 MOST_PROCESSES = 64
 GRACE_SECONDS = 10
@@ -20,11 +21,13 @@ GRACE_SECONDS = 10
 
 @contextmanager
 def launched(count: int | None, device: str, arguments: Sequence[str]) -> Iterator[None]:
-    """Run the command `arguments` in `count` processes. Those started here see no count."""
+    """Run the command `arguments` in `count` processes."""
     if count in (None, 1) or "WORLD_SIZE" in os.environ:
         yield
         return
     assert count is not None
+    if ":" in device:
+        raise InputError("With --devices, choose the GPUs with CUDA_VISIBLE_DEVICES, not --device.")
     gpus = 0 if device == "cpu" else torch.cuda.device_count()
     if not 1 <= count <= (gpus or MOST_PROCESSES):
         raise InputError(f"devices must be from 1 to {gpus or MOST_PROCESSES} here, not {count}.")
@@ -52,7 +55,8 @@ def _environment(count: int, folder: Path) -> dict[str, str]:
     shared |= {RENDEZVOUS_FILE: str(folder / "rendezvous"), "RANK": "0", "LOCAL_RANK": "0"}
     shared |= {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     # One machine needs no port that others can reach.
-    return shared | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return shared | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
 
 
 def _start(rank: int, log: Path, arguments: Sequence[str]) -> subprocess.Popen[bytes]:

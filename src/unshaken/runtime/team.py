@@ -1,12 +1,8 @@
 """The processes that share a job. A lone process is a team of one, and sends nothing."""
 
-import atexit
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -17,11 +13,6 @@ from unshaken.errors import InputError, TrainingError, first_line
 from unshaken.runtime.hardware import pick_device
 
 T = TypeVar("T")
-
-# A process that dies closes its connections, which the others notice at once. These limits are
-# for a machine that falls silent: during steps, and while another process does long work alone.
-IN_STEP, PATIENT = timedelta(minutes=10), timedelta(hours=6)
-RENDEZVOUS_FILE = "UNSHAKEN_RENDEZVOUS"  # set by --devices, which needs no port
 
 
 class LostContactError(TrainingError):
@@ -44,9 +35,10 @@ class Team:
 
     def device(self, name: str | torch.device) -> torch.device:
         """In a team, each process has a GPU of its own."""
-        device = pick_device(name)
-        if self.size > 1 and device.type == "cuda":
-            torch.cuda.set_device(device := pick_device(f"cuda:{self.local_rank}"))
+        on_gpus = str(name).startswith("cuda") or (name == "auto" and torch.cuda.is_available())
+        if self.size == 1 or not on_gpus:
+            return pick_device(name)
+        torch.cuda.set_device(device := pick_device(f"cuda:{self.local_rank}"))
         return device
 
     def part_of(self, count: int) -> slice:
@@ -63,7 +55,7 @@ class Team:
         """Everyone's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
-            with _contact():
+            with in_contact():
                 dist.all_gather_object(values, value, self._patient)
         return values
 
@@ -77,7 +69,7 @@ class Team:
                 outcome[0] = action()
             except (InputError, TrainingError, OSError) as error:
                 outcome[1] = error
-        with _contact():
+        with in_contact():
             dist.broadcast_object_list(outcome, rank, self._patient)
         if outcome[1] is not None:
             raise outcome[1]
@@ -89,7 +81,7 @@ class Team:
     def to_leader(self, rank: int, value: T) -> T:
         """On the leader, the value of process `rank`. Only those two take part."""
         parcel = [value]
-        with _contact():
+        with in_contact():
             if rank and self.leads:
                 dist.recv_object_list(parcel, rank, self._patient)
             elif rank and self.rank == rank:
@@ -101,14 +93,14 @@ class Team:
         if self.size == 1:
             return values
         joint = torch.tensor(values, dtype=torch.float64)
-        with _contact():
+        with in_contact():
             dist.all_reduce(joint, dist.ReduceOp.MAX, self._in_step)
         return joint.tolist()
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self.size > 1:
-            with _contact():
+            with in_contact():
                 dist.all_reduce(tensor, group=self._in_step)
         return tensor
 
@@ -164,53 +156,8 @@ class Share:
 ALONE = Team()
 
 
-def join_team(distributed: bool | None = None) -> Team:
-    """The processes that torchrun started, unless the caller runs a process group of their own."""
-    if distributed is None:
-        theirs = dist.is_available() and dist.is_initialized() and not _start.cache_info().currsize
-        distributed = "RANK" in os.environ and "WORLD_SIZE" in os.environ and not theirs
-    if not distributed:
-        return ALONE
-    if not dist.is_initialized():
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return ALONE
-        _start()
-    return _team(dist.group.WORLD)
-
-
-@cache
-def _start() -> None:
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    with _contact():
-        store: dist.Store
-        if RENDEZVOUS_FILE in os.environ:
-            store = dist.FileStore(os.environ[RENDEZVOUS_FILE], size)
-        else:
-            store, _, _ = next(dist.rendezvous("env://", rank, size))
-        # torchrun keeps its store over restarts, with the addresses of the dead in it.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"unshaken/{attempt}", store)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=IN_STEP)
-    atexit.register(_stop)
-
-
-def _stop() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-@cache
-def _team(_world: object) -> Team:
-    nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    with _contact():
-        in_step = dist.new_group(backend="cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=IN_STEP)
-        patient = dist.new_group(backend="gloo", timeout=PATIENT)
-    local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return Team(dist.get_rank(), dist.get_world_size(), *local, in_step, patient)
-
-
 @contextmanager
-def _contact() -> Iterator[None]:
+def in_contact() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:

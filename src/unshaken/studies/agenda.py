@@ -7,8 +7,10 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,12 +20,16 @@ from unshaken.data import NAMED_DATA, open_data
 from unshaken.data.named import Extent
 from unshaken.errors import InputError, choose, unknown
 from unshaken.evaluation import suites
+from unshaken.models import runs_code
 from unshaken.runs import Config, RunFolder, is_run
 from unshaken.settings import Count, Settings, Share
-from unshaken.studies.format import Grid, Measure, Study, merged
+from unshaken.studies.format import Grid, Measure, Study, merged, with_recipes
 from unshaken.studies.scaling import scaled_config, scaled_measure
-from unshaken.training.claiming import FREE_TO_CHANGE
-from unshaken.training.defaults import method_of
+from unshaken.training.defaults import method_of, saved_parts
+from unshaken.training.presets import PRESETS
+
+WITHOUT_EFFECT = {"format", "data", "device", "suite", "checkpoint_minutes", "tensorboard"}
+OF_THE_DATA = ("data", "eps", "norm", "val", "test", "limit", "image_size")
 
 
 class Choices(Settings):
@@ -118,13 +124,11 @@ class Agenda:
         changes = keys.pop("measure", None) or {}
         if not isinstance(changes, Mapping) or "seed" in keys:
             raise InputError("measure must be a mapping, and seeds go under the study's `seeds`.")
-        measure = Measure(**merged(dict(measure), changes))
+        measure = Measure(**merged(dict(measure), {} if measure.metric else changes))
         run, source = self._training(keys, seed), None
         if measure.source is not None:  # from scratch, with none of the row's own method
-            kept: dict[str, Any] = {
-                key: keys[key] for key in ("data", "eps", "norm", "val", "test") if key in keys
-            }
-            source = self._training(merged(kept, measure.source), seed)
+            kept: dict[str, Any] = {key: keys[key] for key in OF_THE_DATA if key in keys}
+            source = self._training(with_recipes(kept, measure.source), seed)
         measure = scaled_measure(measure, run.extent, choices.scale)
         if choices.limit and (measure.attack or measure.masking):
             measure = measure.but(limit=min(choices.limit, measure.limit or choices.limit))
@@ -149,18 +153,17 @@ class Agenda:
             open_data(data).threat(None, config.norm)
         if self.choices.device != "auto":
             config = config.but(device=self.choices.device)
-        method = method_of(config, None)
-        identity = config.model_dump(
-            exclude_defaults=True, exclude={*FREE_TO_CHANGE - {"precision"}, "parts"}
-        )
-        changes = {key: dict(method)[key] for key in config.parts}
-        files = [_file_hash(name) for name in (config.model, config.weights, config.val)]
-        digest = _hash(
-            identity,
-            method.model_dump(exclude_defaults=True, include={*changes}),
-            fingerprint,
-            files,
-        )
+        identity = config.model_dump(exclude_defaults=True, exclude=WITHOUT_EFFECT | {"parts"})
+        usual = saved_parts(PRESETS[config.method]) if config.method in PRESETS else {}
+        parts = saved_parts(method_of(config, None))
+        changes = {
+            key: part
+            for key, part in parts.items()
+            if key in config.parts or part != usual.get(key)
+        }
+        validation = self._survey(config.val)[1] if isinstance(config.val, str) else None
+        files = [_file_hash(name) for name in (config.model, config.weights)]
+        digest = _hash(identity, changes, fingerprint, validation, files)
         words = re.sub(r"[^\w.-]+", "-", f"{Path(named).stem}-{config.method}")[:60].lstrip(".-")
         return Training(f"{words}-seed{seed}-{digest}", config, extent)
 
@@ -168,24 +171,25 @@ class Agenda:
 def _survey(data: str) -> tuple[Extent, str]:
     """The size of some data, and what tells it from other data. A named set need not be here."""
     if (name := data.partition(":")[0]) in NAMED_DATA:
-        return NAMED_DATA[name].extent, name
+        return NAMED_DATA[name].extent, data
     source = open_data(data)
-    training = source.training()
-    test = source.testing() if source.has_test_split else training
-    tests = len(test) if source.has_test_split else len(training) // 10
+    splits = {split: source.first_of(split) for split in sorted(source.splits)}
+    training = splits.get("train") or splits.get("all") or source.testing()
+    tests = len(splits.get("test") or splits.get("val") or ()) or len(training) // 10
     extent = Extent(len(training), tests, training.shape, int(training.labels.max()) + 1)
-    return extent, training.digest() + test.digest()
+    return extent, "".join(images.digest() for images in splits.values())
 
 
-def _file_hash(name: object) -> str | None:
+def _file_hash(name: str | None) -> str | None:
     """So that a result is not reused after a model's code or weights have changed."""
-    if not isinstance(name, str):
-        return None
-    path = (
-        RunFolder(name).weights("best")
-        if is_run(name)
-        else Path(name.rpartition(".py:")[0] + ".py" if ".py:" in name else name)
-    )
+    path, place = Path(name or ""), (name or "").rpartition(":")[0]
+    if name and is_run(name):
+        path = RunFolder(name).weights("best")
+    elif place.endswith(".py"):
+        path = Path(place)
+    elif name and place and runs_code(name):
+        with suppress(ImportError, AttributeError):  # the run itself will say so
+            path = Path(find_spec(place).origin)  # type: ignore[union-attr,arg-type]
     if not path.is_file():
         return None
     with path.open("rb") as file:

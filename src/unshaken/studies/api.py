@@ -101,6 +101,11 @@ def _plan(agenda: Agenda, workshop: Workshop, team: Team) -> tuple[str, float]:
         columns = next(iter(section.cells.values()))
         lines += [f"  {section.title}"] if len(agenda.study.tables) > 1 else []
         lines += [f"    rows: {'; '.join(section.cells)}", f"    columns: {'; '.join(columns)}"]
+        configs = [job.run.config for job in section.measurements()]
+        for key in "data", "model":
+            lines += [
+                f"    {key}: {'; '.join(dict.fromkeys(str(getattr(c, key)) for c in configs))}"
+            ]
         lines += [f"    seeds: {len(next(iter(columns.values())))}"]
     lines += [scaling.description(agenda.choices.scale)] if agenda.choices.scale < 1 else []
     lines += [

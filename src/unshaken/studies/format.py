@@ -19,6 +19,12 @@ from unshaken.settings import Count, Seed, Settings, Share
 
 HERE = Path(__file__).parent
 MOST_CELLS = 20_000
+METRICS = (
+    *("epoch", "lr", "seconds", "seconds_per_epoch", "hours", "loss", "train_accuracy"),
+    *(f"{live}val_{kind}_accuracy" for live in ("", "live_") for kind in ("clean", "robust")),
+    *("true_class_probability", "crossed_share", "crossing_step", "probe_robust_accuracy"),
+    *("clean_loss", "two_step_share", "net_epochs", "attack_level", "rollbacks"),
+)
 
 Name = Annotated[str, BeforeValidator(str)]  # YAML reads a row called 5 as a number
 Keys = Annotated[dict[str, Any], BeforeValidator(lambda keys: {} if keys is None else keys)]
@@ -38,6 +44,11 @@ def _published(value: Any) -> Any:
         return value
     mean, *deviation = re.split(r"±|\+-", str(value))
     return {"mean": mean.strip(), "deviation": deviation[0].strip() if deviation else None}
+
+
+def _check_metric(name: str) -> None:
+    if not re.fullmatch(r"loss_[0-5]\.[05]_(share|probability)", name):
+        choose("metric", name, dict.fromkeys(METRICS))
 
 
 class Measure(Settings):
@@ -65,6 +76,13 @@ class Measure(Settings):
     def _measures_one_thing(self) -> Self:
         if sum(each is not None for each in (self.attack, self.metric, self.masking)) > 1:
             raise InputError("a column takes only one of attack, metric and masking.")
+        changed = self.model_dump(exclude_defaults=True).keys()
+        if self.metric and (idle := changed - {"metric"}):
+            raise InputError(f"a metric is read at the last epoch, so {min(idle)} does not apply.")
+        if self.metric:
+            _check_metric(self.metric)
+        if changed & {"options", "source"} and self.attack in (None, *suites.SUITES):
+            raise InputError("options and source apply only to a single attack.")
         if self.attack:
             self.suite("" if self.source is not None else None)
         return self
@@ -116,7 +134,7 @@ class Grid(Settings):
                 )
                 yield (
                     ", ".join(filter(None, (name, *words))) or "run",
-                    merged(self.settings, keys, varied),
+                    with_recipes(self.settings, keys, varied),
                 )
 
     def check(self) -> None:
@@ -133,6 +151,8 @@ class Grid(Settings):
                     f"published: {row} needs a value, or null, for each of the columns."
                 )
         for figure in self.figures:
+            for metric in figure.metrics:
+                _check_metric(metric)
             for column in figure.columns:
                 choose("column", column, self.columns)
             for row in figure.rows or ():
@@ -148,18 +168,21 @@ class Study(Settings):
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later layers win, and mappings merge key by key, apart from a schedule's points."""
     whole: dict[str, Any] = {}
-    for layer in layers:
-        like = layer.get("like") or []
-        recipes = (
-            choose("recipe", name, _recipes())
-            for name in (like if isinstance(like, list) else [like])
-        )
-        for keys in (*map(merged, recipes), {k: v for k, v in layer.items() if k != "like"}):
-            for key, value in keys.items():
-                old = whole.get(key)
-                deep = isinstance(old, Mapping) and isinstance(value, Mapping) and key != "points"
-                whole[key] = merged(old, value) if deep and "kind" not in value else value  # type: ignore[arg-type]
+    for key, value in (item for layer in layers for item in layer.items()):
+        old = whole.get(key)
+        if key == "like":
+            value = [*(old or ()), *(value if isinstance(value, list) else [value])]
+        elif isinstance(old, Mapping) and isinstance(value, Mapping):
+            value = value if key == "points" or "kind" in value else merged(old, value)
+        whole[key] = value
     return whole
+
+
+def with_recipes(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Every key that is written out wins over every recipe."""
+    keys = merged(*layers)
+    recipes = (with_recipes(choose("recipe", name, _recipes())) for name in keys.pop("like", ()))
+    return merged(*recipes, keys)
 
 
 def read_study(name: str | PathLike[str]) -> Study:

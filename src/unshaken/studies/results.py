@@ -1,5 +1,6 @@
 """A study's readings as tables and charts, with the published values beside them."""
 
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from unshaken.studies.measuring import Reading
 from unshaken.studies.working import Workshop
 
 LEGEND = (
-    "Accuracies are in percent, as the mean ± the standard deviation over seeds. "
+    "Shares are in percent, as the mean ± the standard deviation over seeds. "
     "Published values follow in brackets."
 )
 EXPECTED = ("Loose upper bound", "Misleading gradients")  # of a single attack, and of a wide search
@@ -35,7 +36,8 @@ class Cell:
         measure, values = self.jobs[0].measure, [reading["value"] for reading in self.readings]
         if measure.below is not None:
             return [100.0 * (value < measure.below) for value in values]
-        return values if measure.metric else [100 * value for value in values]
+        share = re.search("(accuracy|share|probability)$", measure.metric or "accuracy")
+        return values if not share else [100 * value for value in values]
 
     @property
     def mean(self) -> float | None:
@@ -105,6 +107,8 @@ class Results:
         for name, other in self.agenda.replaced.items():
             if any(job.run.config.data == other for job in jobs):
                 yield f"Other data: {other.rpartition('/')[2] or other} stands in for {name}."
+        if choices.seeds and choices.seeds < len(self.section.grid.seeds):
+            yield f"Only {choices.seeds} of the study's {len(self.section.grid.seeds)} seeds ran."
         if choices.limit:
             yield f"Attacks ran on at most {choices.limit:,} test images."
         if choices.suite != "standard":
@@ -127,14 +131,20 @@ class Results:
     def _draw(self, figure: Figure) -> Iterator[Chart]:
         rows = [row for row in self.cells if row in (figure.rows or self.cells)]
         if figure.columns:
+            grid = self.section.grid
+            plain = any(grid.columns[column].metric for column in figure.columns)
             lines = []
             for colour, column in enumerate(figure.columns):
                 means = {
                     row: self.cells[row][column].mean for row in rows if column in self.cells[row]
                 }
-                points = {row: mean / 100 for row, mean in means.items() if mean is not None}
+                points = {
+                    row: mean / (1 if plain else 100)
+                    for row, mean in means.items()
+                    if mean is not None
+                }
                 lines.append(Line(column, [*points], [*points.values()], colour))
-            yield Chart(figure.title, "", lines)
+            yield Chart(figure.title, "", lines, "" if plain else "y")
         histories = {row: self._history(row) for row in rows}
         for row in rows if figure.loss_ranges else ():
             yield charts.loss_ranges(

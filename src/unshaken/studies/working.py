@@ -9,12 +9,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from unshaken.errors import first_line
+from unshaken.errors import DivergedError, InputError, first_line
 from unshaken.evaluation.store import VERDICT
 from unshaken.progress import Display
 from unshaken.runs import RunFolder, files, is_run
 from unshaken.runtime import Team
-from unshaken.runtime.team import LostContactError
 from unshaken.studies.agenda import Agenda, Measurement, Training
 from unshaken.studies.measuring import Reading, take
 from unshaken.training.api import train_from
@@ -98,9 +97,10 @@ class Workshop:
                 if ours and not self.team.led(done):
                     work()
                 return ours
-        except LostContactError:
-            raise
         except Exception as error:  # one cell's fault, of whatever kind, must not end the study
+            # But processes can go on together only after a fault that all of them have met.
+            if self.team.size > 1 and not isinstance(error, InputError | DivergedError):
+                raise
             self.failures[key] = first_line(error) or type(error).__name__
             self.display.say(f"Failed: {key}: {self.failures[key]}")
             return False

@@ -14,7 +14,7 @@ from unshaken.errors import InputError, require
 from unshaken.progress import Display
 from unshaken.runs import Config, RunFolder, load
 from unshaken.runs.loading import built_in_model
-from unshaken.runtime import Team, isolated, join_team, pick_device, reusing_memory
+from unshaken.runtime import Team, isolated, join_team, reusing_memory
 from unshaken.runtime.hardware import on_this_machine
 from unshaken.runtime.memory import advising_on_memory
 from unshaken.training.claiming import Claim
@@ -122,9 +122,12 @@ def resume(
     if model is None:
         model = built_in_model(run, config)
     names, objects = _sort(trust, model=model, data=data, val=val, method=method)
-    names |= on_this_machine(
-        str(pick_device(device) if device else config.device), config.precision
-    )
+    if device:
+        team.device(device)  # one that is asked for must be there
+    place = str(device or config.device)
+    if team.size > 1 and place.startswith("cuda"):
+        place = f"cuda:{team.local_rank}"
+    names |= on_this_machine(place, config.precision)
     names["precision"] = precision or names["precision"]
     names["micro_batch_size"] = micro_batch_size or config.micro_batch_size
     claim = Claim(run.path, resuming=True)

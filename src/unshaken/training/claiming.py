@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from torch import Tensor
+
 from unshaken.errors import InputError
 from unshaken.runs import Config, RunFolder, files
-from unshaken.runs.folder import CONFIG, FACTS
+from unshaken.runs.folder import CONFIG, FACTS, run_of
 from unshaken.training.defaults import saved_parts
 from unshaken.training.method import Method
 from unshaken.training.plan import Plan
@@ -49,6 +51,7 @@ class Claim:
                 run.write_facts(plan.facts)  # before the config, which makes the folder a run
             if not run.facts().finished:
                 files.write(run.path / CONFIG, plan.config.as_yaml())
+                run.note_seen(_seen_by(plan))
             yield run
 
     def _check(self, run: RunFolder, plan: Plan) -> None:
@@ -80,7 +83,9 @@ class Claim:
             k: v for k, v in plan.facts.hashes.items() if not (self.resuming and k == "model")
         }
         changed = [key for key in wanted if wanted[key] != saved[key]]
-        changed = changed or [key for key in hashes if hashes[key] != stored.hashes.get(key)]
+        changed = changed or [
+            key for key in hashes if hashes[key] != stored.hashes.get(key, hashes[key])
+        ]
         renamed = stored.class_names and stored.class_names != plan.facts.class_names
         return changed or (["class names"] if renamed else [])
 
@@ -89,6 +94,15 @@ def restarted() -> bool:
     """Whether torchrun or Slurm is running this same command again."""
     counts = (os.environ.get(f"{who}_RESTART_COUNT", "0") for who in ("TORCHELASTIC", "SLURM"))
     return any(count != "0" for count in counts)
+
+
+def _seen_by(plan: Plan) -> Iterator[Tensor]:
+    """Also what the run that it starts from has seen."""
+    yield plan.training.fingerprints()
+    if plan.config.select_on == "val":  # otherwise its verdict is labelled anyway
+        yield plan.validation.fingerprints()
+    if (origin := run_of(plan.config.weights)) and (earlier := origin.seen()) is not None:
+        yield earlier
 
 
 def _has_facts(run: RunFolder) -> bool:

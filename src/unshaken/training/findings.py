@@ -10,7 +10,7 @@ NOISE = 0.15  # a smaller fall may be chance, on a few validation images
 def training_findings(
     plan: Plan, history: list[dict[str, float]], best: Best, stopped_early: bool
 ) -> list[str]:
-    findings = list(plan.facts.findings)
+    findings = []
     if plan.config.select_on == "test":
         findings.append(
             "Selected on test data: the test images chose this checkpoint, so figures measured on "

@@ -230,4 +230,5 @@ class Loop:
             return kind(f"{error} The last checkpoint is intact. {self._way_on()}", run)
         where = self.folder.path if self.folder else "this error's `run`"
         kept = f"The run up to epoch {epochs} is kept in {where}."
-        return TrainingError(f"{error} {kept if epochs else 'No epoch had finished.'}", run)
+        kind = DivergedError if isinstance(error, DivergedError) else TrainingError
+        return kind(f"{error} {kept if epochs else 'No epoch had finished.'}", run)

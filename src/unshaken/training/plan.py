@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from unshaken import models
 from unshaken.data import Framing, Images, Source, as_floats, loaded, open_data
 from unshaken.data.augment import AUGMENTATIONS, FROM_FILES, usual_augmentation
+from unshaken.data.labels import relabelled
 from unshaken.errors import InputError, choose
 from unshaken.models import Design, Intake, hubs
 from unshaken.models.design import in_catalogue, is_pretrained
@@ -102,6 +103,8 @@ def make_plan(
     )
     if augment == FROM_FILES and not source.own_framing:
         raise InputError(f"{FROM_FILES} cuts from picture files. For arrays, use crop-flip.")
+    if design and design.keeps_head and (theirs := intake.class_names):
+        everything = _numbered_as_the_head(everything, theirs)
     splits = split(
         source, load(everything, augment != FROM_FILES).packed(), config, objects.val, load
     )
@@ -124,6 +127,7 @@ def make_plan(
     method = method_of(config, objects.method, adapt if pretrained else None)
     validation = splits.validation.limited(method.selection.images)
     hashes = {"data": splits.everything.digest(), "val": validation.digest()}
+    hashes |= {"test": splits.test.digest()} if splits.test else {}
     hashes["model"] = models.digest(model)
     runtime = Runtime.tuned(model, example, config.precision)
     runtime = replace(runtime, micro_batch_size=config.micro_batch_size)
@@ -160,7 +164,6 @@ def make_plan(
         framing=source.framing,
         blueprint=design.blueprint
         or (design.card.blueprint if design.from_hub and not stored else None),
-        findings=splits.findings,
     )
     plan = Plan(
         Config(**settled), facts, method, threat, model, runtime, team, splits.training, validation
@@ -186,6 +189,13 @@ def _design(config: Config, objects: Objects, stored: Facts | None) -> Design | 
         objects.trust,
         stored.blueprint if stored else None,
     )
+
+
+def _numbered_as_the_head(images: Images, names: tuple[str, ...]) -> Images:
+    """Some of a model's own classes keep their outputs. Other classes take them over in order."""
+    if not images.class_names or not set(images.class_names) <= set(names):
+        return images
+    return relabelled(images, {name: number for number, name in enumerate(names)}, names)
 
 
 def _with_usual_pipeline(config: Config, source: Source) -> Config:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from unshaken.data import Images, Source, open_data
 from unshaken.data.holdout import first_of_each_class, hold_out, usual_validation_size
 from unshaken.data.labels import numbered_like
@@ -30,29 +32,18 @@ class Splits:
         for images in filter(None, (self.everything, self.validation, self.test)):
             images.check_labels(classes)
 
-    @property
-    def findings(self) -> list[str]:
-        seen = {*self.training.file_hashes, *self.validation.file_hashes}
-        tests = self.test.file_hashes if self.test and self.test is not self.validation else []
-        if not (copies := sum(digest in seen for digest in tests)):
-            return []
-        return [
-            f"Copies: {copies:,} of the {len(tests):,} test pictures are also among the training "
-            "or validation pictures, byte for byte, so figures on them are optimistic."
-        ]
-
 
 def split(source: Source, everything: Images, config: Config, given: Any, load: Load) -> Splits:
     if len(everything.labels.unique()) < 2:
         raise InputError("All training images have the same label. Give at least two classes.")
 
-    def beside(images: Images, keep: bool) -> Images:
+    def beside(images: Images, keep: bool, origin: Source = source) -> Images:
         if images.shape != everything.shape:
             raise InputError(
                 f"The training images have shape {everything.shape}, but the validation or test "
                 f"images have {images.shape}. Resize them to one size, or set image_size."
             )
-        return load(numbered_like(images, everything), keep)
+        return load(numbered_like(images, everything, origin.numbered), keep)
 
     training, test, on_test = everything, None, config.select_on == "test"
     if source.has_test_split:
@@ -74,7 +65,16 @@ def split(source: Source, everything: Images, config: Config, given: Any, load: 
                 "val names the training data. Leave it out, or give a number of images to hold out."
             )
         other = intake_of(everything.shape, source.framing, None).frame(other, None, None)
-        validation = beside(other.first_of("val", "test", "all", "train"), True)
+        validation = beside(other.first_of("val", "test", "all", "train"), True, other)
+        if (
+            test
+            and torch.isin(validation.fingerprints(), test.fingerprints()).sum()
+            > len(validation) / 2
+        ):
+            raise InputError(
+                "val holds the test images, and images that choose the checkpoint cannot give the "
+                'verdict. Leave val out, or set select_on to "test", which labels the result.'
+            )
         val = other.name or FROM_PYTHON
     elif config.val is None and {"val", "test"} <= source.splits.keys():
         validation = beside(source.first_of("val"), True)

@@ -1,6 +1,6 @@
 title: "NuAT paper: transfer and gradient-free attacks"
 notes:
-  - The source models are trained without an attack, in a way of our choosing.
+  - The source models are trained without an attack, in a way of our choosing. PGD-7 takes steps of 2.5 eps / 7.
 tables:
   CIFAR-10:
     settings: {like: nuat-resnet18}

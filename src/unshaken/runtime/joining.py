@@ -1,0 +1,84 @@
+"""Find the other processes of a job that torchrun or `--devices` started."""
+
+import atexit
+import os
+import time
+import uuid
+from datetime import timedelta
+from functools import cache
+
+import torch
+import torch.distributed as dist
+
+from unshaken.runtime.team import ALONE, Team, in_contact
+
+# A process that dies closes its connections, which the others notice at once. These limits are
+# for a machine that falls silent: during steps, and while another process does long work alone.
+IN_STEP, PATIENT = timedelta(minutes=10), timedelta(hours=6)
+RENDEZVOUS_FILE = "UNSHAKEN_RENDEZVOUS"  # set by --devices, which needs no port
+
+
+def join_team(distributed: bool | None = None) -> Team:
+    """The processes that torchrun started, unless the caller runs a process group of their own."""
+    if distributed is None:
+        theirs = dist.is_available() and dist.is_initialized() and not _start.cache_info().currsize
+        distributed = "RANK" in os.environ and "WORLD_SIZE" in os.environ and not theirs
+    if not distributed:
+        return ALONE
+    if not dist.is_initialized():
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return ALONE
+        _start()
+    return _team(dist.group.WORLD)
+
+
+@cache
+def _start() -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    with in_contact():
+        store: dist.Store
+        if RENDEZVOUS_FILE in os.environ:
+            store = dist.FileStore(os.environ[RENDEZVOUS_FILE], size)
+        else:
+            store, _, _ = next(dist.rendezvous("env://", rank, size))
+        store = dist.PrefixStore(f"unshaken/{_this_attempt(store, rank, size)}", store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=IN_STEP)
+    atexit.register(_stop)
+
+
+def _this_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that only the living know.
+
+    torchrun keeps its store over restarts, with the addresses of the dead in it, and each node
+    counts its own restarts. So each process asks the leader, under a word that is new.
+    """
+    word = uuid.uuid4().hex
+    if rank:
+        store.set(f"unshaken/asks/{rank}", word)
+        name = store.get(f"unshaken/answer/{word}").decode()
+        store.add(f"unshaken/heard/{name}", 1)
+        return name
+    give_up = time.monotonic() + IN_STEP.total_seconds()
+    while store.add(f"unshaken/heard/{word}", 0) < size - 1:
+        if time.monotonic() > give_up:
+            raise RuntimeError("not all of them started")
+        for question in (f"unshaken/asks/{other}" for other in range(1, size)):
+            if store.check([question]):
+                store.set(f"unshaken/answer/{store.get(question).decode()}", word)
+        time.sleep(0.05)
+    return word
+
+
+def _stop() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@cache
+def _team(_world: object) -> Team:
+    nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    with in_contact():
+        in_step = dist.new_group(backend="cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=IN_STEP)
+        patient = dist.new_group(backend="gloo", timeout=PATIENT)
+    local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return Team(dist.get_rank(), dist.get_world_size(), *local, in_step, patient)
