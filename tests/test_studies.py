@@ -98,7 +98,7 @@ def test_the_recipes_are_the_papers_settings():
 
 def test_a_dry_run_needs_no_data_and_writes_nothing(command):
     code, out, _ = command("reproduce nuat-mnist --dry-run")
-    assert code == 0 and "1 of 1 training runs, and 10 of 10" in out and "Estimated time" in out
+    assert code == 0 and "2 of 2 training runs, and 20 of 20" in out and "Estimated time" in out
     assert list(Path().iterdir()) == []
 
 

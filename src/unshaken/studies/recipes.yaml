@@ -77,8 +77,7 @@ mnist-nuat-wa:
   model: m-lenet
   method: nuat-wa
   val: 0.166667  # 10,000 images, of which 500 choose the epoch
-  epochs: 20
-  lr: 0.01
+  epochs: 20  # the paper gives no learning rate for MNIST, so this keeps CIFAR-10's
   parts:
     attack: {noise: 1.0}
     averaging: {decay: 0.9995}

@@ -13,4 +13,7 @@ published:
   NuAT: [99.37, null, 93.22, 96.46, 94.42]
   NuAT-WA: [99.36, null, 93.30, 96.33, 94.45]
 notes:
-  - The best epoch is chosen on 500 of the 10,000 validation images.
+  - The best epoch is chosen on 500 of the 10,000 validation images. The paper gives no learning rate for MNIST.
+tables:
+  Peak learning rate 0.1: {}
+  Peak learning rate 0.01: {settings: {lr: 0.01}}
