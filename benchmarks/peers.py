@@ -42,6 +42,19 @@ def torchattacks_loop(model, images, labels, eps, epochs):
     return plain_loop(model, images, labels, eps, epochs, lambda _, x, y, eps: attack(x, y))
 
 
+def autocast_loop(model, images, labels, eps, epochs):
+    """The plain loop as a careful person tunes it: bfloat16 passes, and channels last."""
+
+    class Mixed(torch.nn.Sequential):
+        def forward(self, x):
+            with torch.autocast(x.device.type, torch.bfloat16):
+                return super().forward(x.contiguous(memory_format=torch.channels_last)).float()
+
+    return plain_loop(
+        Mixed(model.to(memory_format=torch.channels_last)), images, labels, eps, epochs
+    )
+
+
 def art_trainer(model, images, labels, eps, epochs):
     from art.defences.trainer import AdversarialTrainerMadryPGD
     from art.estimators.classification import PyTorchClassifier

@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from toys import Around, PassCounter, patterns, same_weights, tiny_cnn
 import unshaken
 from unshaken import InputError, Threat, attacks, losses
 from unshaken.data import spool
-from unshaken.evaluation import chunks
+from unshaken.evaluation import pace
 
 EPS = 0.1
 
@@ -190,7 +191,7 @@ def test_a_curve_matches_separate_runs_for_less(victim):
 
 def test_chunks_and_the_disk_keep_the_input_order(victim, monkeypatch):
     whole = evaluate(*victim, suite="fgsm")
-    monkeypatch.setattr(chunks, "MAX_IMAGES", 25)
+    monkeypatch.setattr(pace, "ON_CPU", replace(pace.ON_CPU, chunk_images=25))
     monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 1000)
     pieces = evaluate(*victim, suite="fgsm")
     assert torch.equal(pieces.adversarial, whole.adversarial)
@@ -200,7 +201,7 @@ def test_chunks_and_the_disk_keep_the_input_order(victim, monkeypatch):
 
 def test_an_interrupted_evaluation_resumes_and_refuses_any_other(victim, monkeypatch):
     model, images, labels = victim
-    monkeypatch.setattr(chunks, "MAX_IMAGES", 30)
+    monkeypatch.setattr(pace, "ON_CPU", replace(pace.ON_CPU, chunk_images=30))
     calls = []
 
     def flaky(*arguments):

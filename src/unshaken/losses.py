@@ -7,6 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 NUCLEAR_GROUP = 64  # the batch size that NuAT's weights were tuned for
+USES_SVD = ("cpu",)  # elsewhere it is slow or missing, and cannot be recorded in a graph
+QUINTIC = (3.4445, -4.7750, 2.0315)  # Newton-Schulz: drives singular values near 1 in few rounds
+# The first rounds lift values from 1e-4 of the whole, and the last make them 1 exactly.
+POLAR_ROUNDS = (*[QUINTIC] * 7, *[(15 / 8, -10 / 8, 3 / 8)] * 3)
 
 
 def pick(values: Tensor, classes: Tensor) -> Tensor:
@@ -60,14 +64,30 @@ def nuclear_norm(logits: Tensor, reference: Tensor) -> Tensor:
     """The nuclear norms of the difference in groups of 64 images, summed, over the batch size."""
     difference = logits - reference
     difference = difference.to(torch.promote_types(difference.dtype, torch.float32))
+    padded = F.pad(difference, (0, 0, 0, -len(difference) % NUCLEAR_GROUP))
+    groups = padded.reshape(-1, NUCLEAR_GROUP, padded.shape[1])
+    norms = _by_svd if groups.device.type in USES_SVD else _by_products
+    return norms(groups) / len(difference)
+
+
+def _by_svd(groups: Tensor) -> Tensor:
     # SVD raises on a NaN. Hide it there and add it back, so that divergence shows in the loss.
-    finite = difference.nan_to_num(0.0, 0.0, 0.0)
-    poison = (difference - finite).detach().sum()
-    padded = F.pad(finite, (0, 0, 0, -len(finite) % NUCLEAR_GROUP))
-    values = torch.linalg.svdvals(padded.reshape(-1, NUCLEAR_GROUP, padded.shape[1]))
+    finite = groups.nan_to_num(0.0, 0.0, 0.0)
+    values = torch.linalg.svdvals(finite)
     # A singular value of zero has no direction of its own: let it pass no gradient.
     real = values > values[:, :1] * 8 * torch.finfo(values.dtype).eps
-    return ((values * real).sum() + poison) / len(difference)
+    return (values * real).sum() + (groups - finite).detach().sum()
+
+
+def _by_products(groups: Tensor) -> Tensor:
+    """The norm of A is the sum of A times its polar factor, which is also its gradient."""
+    wide = groups if groups.shape[1] <= groups.shape[2] else groups.mT
+    size = torch.linalg.matrix_norm(wide.detach(), keepdim=True)
+    polar = wide.detach() / size.clamp_min(torch.finfo(wide.dtype).tiny)
+    for a, b, c in POLAR_ROUNDS:
+        gram = polar @ polar.mT
+        polar = polar.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), polar, beta=a)
+    return (polar * wide).sum()
 
 
 def nearly_one_class(predictions: Tensor, labels: Tensor) -> bool:

@@ -31,6 +31,7 @@ Seed = Annotated[Whole, Option(help="Default: 0.")]
 Device = Annotated[Text, Option(help="auto (default), cpu, cuda, cuda:1, ...")]
 Devices = Annotated[Whole, Option(help="Share the work between this many GPUs or CPU processes.")]
 Precision = Annotated[Text, Option(help="auto (default), float32 or bfloat16.")]
+Accelerate = Annotated[Text, Option(help="On a GPU: auto (default), compile or never.")]
 MicroBatch = Annotated[Whole, Option(help="Hold only this many images at once, to save memory.")]
 ImageSize = Annotated[
     Text, Option(help="Such as 224 or 96x128. Default: the model's or the data's.")

@@ -44,6 +44,7 @@ def train(
     device: o.Device = None,
     devices: o.Devices = None,
     precision: o.Precision = None,
+    accelerate: o.Accelerate = None,
     checkpoint_minutes: Annotated[Number, Option(help="Within an epoch. Default: 5.")] = None,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Log to RUN/tensorboard.")] = False,
     as_json: o.AsJson = False,
@@ -67,6 +68,7 @@ def resume(
     device: o.Device = None,
     devices: o.Devices = None,
     precision: o.Precision = None,
+    accelerate: o.Accelerate = None,
     as_json: o.AsJson = False,
     quiet: o.Quiet = False,
 ) -> None:

@@ -16,16 +16,15 @@ from unshaken.evaluation.suites import Stage
 from unshaken.progress import Tick, portion
 from unshaken.threat import Threat, format_eps
 
-MAX_IMAGES = 1000  # enough for a race to learn what sort of model it faces
 MAX_VALUES = 2**25
 
 Outcome = dict[str, Any]
 """What one chunk yields: tensors and plain values only, so that it can be stored."""
 
 
-def chunks(images: Images, processes: int = 1) -> list[slice]:
+def chunks(images: Images, most: int = 1000, processes: int = 1) -> list[slice]:
     """Of nearly equal size, so that none is too small to judge the model by or to keep one busy."""
-    limit = max(1, min(MAX_IMAGES, MAX_VALUES // math.prod(images.shape)))
+    limit = max(1, min(most, MAX_VALUES // math.prod(images.shape)))
     count = min(len(images), processes * math.ceil(len(images) / limit / processes))
     return [slice(*ends) for ends in pairwise(len(images) * i // count for i in range(count + 1))]
 

@@ -6,6 +6,7 @@ so a model whose gradients mislead gets a wide search, and an ordinary one a nar
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -28,7 +29,9 @@ QUERIES = (50, 200, 800, 1600)  # every model gets the first two, as an audit of
 SAFETY = 3  # the most that any pair went on to gain was 1 to 4 times a heat's 90th percentile
 SLACK = 0.6  # over the last heat's steps: room for the rare jump on a smooth model
 REACH = 2  # a class is tried if this multiple of the lead removed elsewhere would close its lead
-LEAST = 800  # passes that a heat may always spend, which makes the search of few images thorough
+LEAST = (
+    800  # passes that a heat may always spend on up to 1,000 images, so few get a thorough search
+)
 MOST = 50  # passes per survivor that a heat may spend before it must break images to go on
 CROWD = 150  # fewer survivors get the allowance of this many
 ROUGH = 0.04  # a gain, after the first heat, that ordinary models stay below
@@ -49,6 +52,7 @@ class Race:
         self.standings = Standings(contest)
         self.tried = torch.zeros_like(self.standings.left, dtype=torch.bool)
         self.gain = 0.0
+        self.least = LEAST * math.ceil(len(contest.labels) / 1000)
 
     def run(self, climbs: Climbs, queries: tuple[int, ...], tick: Tick) -> None:
         contest = self.contest
@@ -60,11 +64,12 @@ class Race:
 
     def _heats(self, climbs: Climbs, queries: tuple[int, ...], tick: Tick) -> None:
         contest, heats, gains = self.contest, len(climbs) + len(queries), []
-        with contest.stage("first steps"):
+        with contest.stage("first steps"), contest.subject.roughly():
             self._open()
         previous = 1
         for steps, blurs in climbs:
-            with contest.stage(f"climbs of {steps} steps"):
+            rough = contest.subject.roughly() if previous == 1 else nullcontext()
+            with contest.stage(f"climbs of {steps} steps"), rough:
                 self._first_step(self.standings.at_start < self._reach())
                 self._climbing_heat(steps, blurs, SLACK / previous)
             previous = steps
@@ -94,7 +99,7 @@ class Race:
         leads, classes = self.standings.at_start, self.tried.shape[1]
         self._first_step(F.one_hot(leads.argmin(1), classes).bool())
         # The closest images try every class, to learn how far each class moves.
-        scouts = self.standings.distance.amin(1).argsort()[: max(8, LEAST // 3 // classes)]
+        scouts = self.standings.distance.amin(1).argsort()[: max(8, self.least // 3 // classes)]
         self._first_step(torch.zeros_like(self.tried).index_fill(0, scouts, True))
         self._climbing_heat(*CLIMBS[0], slack=0)  # how much does a single step leave undone?
 
@@ -141,7 +146,9 @@ class Race:
         distance = standings.distance.masked_fill(~eligible, math.inf).flatten()
         survivors = max(int(standing.sum()), CROWD)
         in_doubt = int((distance < SAFETY * self.gain + slack).sum())
-        least = LEAST + 2 * MOST * self.gain * survivors  # on a rough model, far pairs fall too
+        least = (
+            self.least + 2 * MOST * self.gain * survivors
+        )  # on a rough model, far pairs fall too
         if self.contest.audited:  # no need to learn the model's sort again
             least = 2 * MOST * self.gain * int(standing.sum())
         count = int(min(max(in_doubt * cost, least), MOST * survivors) / cost)

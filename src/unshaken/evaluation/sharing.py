@@ -31,7 +31,7 @@ def outcomes(
         outcome["findings"] += [] if team.leads else subject.findings
         return outcome
 
-    pieces = chunks(request.images, team.size)
+    pieces = chunks(request.images, subject.pace.chunk_images, team.size)
     paths = [store.chunk(rows) for rows in pieces] if store else []
     stored = team.led(lambda: {number for number, path in enumerate(paths) if path.exists()})
     turns = [range(len(pieces))[at : at + team.size] for at in range(0, len(pieces), team.size)]

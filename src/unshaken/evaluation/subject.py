@@ -12,10 +12,11 @@ from torch.jit._fuser import optimized_execution
 from unshaken import losses, models
 from unshaken.errors import InputError
 from unshaken.evaluation import findings
+from unshaken.evaluation.pace import pace_on
 from unshaken.evaluation.reading import Inner, Reading
 from unshaken.evaluation.repairs import Repair, Watched, mend
 from unshaken.runtime import Runtime, duplicate, evaluation_mode, keeping_buffers
-from unshaken.runtime.hardware import at_least_two, logits_in
+from unshaken.runtime.hardware import at_least_two, full_precision, has_bfloat16, logits_in
 from unshaken.threat import Threat
 
 PROBE_IMAGES = 8
@@ -39,7 +40,7 @@ def examined(
         for tensor in tensors
     ):
         model = duplicate(model).to(images.device, images.dtype)
-    with evaluation_mode(model), keeping_buffers(model):
+    with evaluation_mode(model), keeping_buffers(model), full_precision(images.device):
         subject = Subject(model, at_least_two(images[:PROBE_IMAGES]), threat, batch_size)
         if in_training:
             subject.findings.append(findings.TRAINING_MODE)
@@ -68,7 +69,19 @@ class Subject:
         self._examine_gradient(varied)
         self._examine_logits(probe)
         self._choose_layout(probe[:2])
-        self.batch_size = batch_size or _usual_batch_size(probe, self.margin_noise > 0)
+        self.pace = pace_on(probe.device)
+        draws = SEARCH_DRAWS if self.margin_noise else 1
+        self.batch_size = batch_size or self.pace.batch_size(probe[0], draws)
+        self._rough = self.pace.opens_roughly and self._tolerates_bfloat16(probe)
+
+    @contextmanager
+    def roughly(self) -> Iterator[None]:
+        """Let the attacks in the block see the model in bfloat16, where that is safe and quick."""
+        exact, self._runtime = self._runtime, replace(self._runtime, bfloat16=self._rough)
+        try:
+            yield
+        finally:
+            self._runtime = exact
 
     @property
     def may_saturate(self) -> bool:
@@ -76,14 +89,15 @@ class Subject:
         return self._reading.saturates and self._reading.source is None
 
     def __call__(self, images: Tensor) -> Tensor:
-        count, images = len(images), self._runtime.place(at_least_two(images))
+        count, images = len(images), self.pace.padded(at_least_two(images), self.batch_size)
+        images = self._runtime.place(images)
         if self.blind and images.requires_grad:
             return (self(images.detach()) + 0 * images[:, :1, 0, 0])[:count]
         if images.requires_grad:
             images = images.clone()  # for the hook; a view would lose a grey image's layout
             images.register_hook(self._watch_gradient)
         draws = SEARCH_DRAWS if self.margin_noise else 1
-        with self._runtime.shortcuts():
+        with self._runtime.precision_scope(), self._runtime.shortcuts():
             logits = _mean([self._run(images)[1] for _ in range(draws)])
         if logits.requires_grad:
             mend(logits, self._repair)
@@ -195,6 +209,18 @@ class Subject:
         elif (logits[:2] - apart).abs().max() > 1e-2 * size:
             self.findings.append(findings.BATCH_DEPENDENT)
 
+    @torch.no_grad()
+    def _tolerates_bfloat16(self, probe: Tensor) -> bool:
+        odd = self._repair or self.blind or self.margin_noise or self._reading != Reading()
+        reduced = replace(self._runtime, bfloat16=True)
+        if odd or probe.dtype != torch.float32 or not has_bfloat16(self.device):
+            return False
+        if not reduced.can_run(self.model, probe):
+            return False
+        self._count(4 * len(probe))
+        exact, rough = (each.forward(self.model, probe) for each in (self._runtime, reduced))
+        return bool((exact - rough).abs().max() < 0.02 * (exact.amax(1) - exact.amin(1)).median())
+
     def _choose_layout(self, probe: Tensor) -> None:
         if not self._repair and not self.blind:
             self._count(2 * len(probe))
@@ -204,10 +230,3 @@ class Subject:
 
 def _mean(draws: list[Tensor]) -> Tensor:
     return draws[0] if len(draws) == 1 else torch.stack(draws).mean(0)
-
-
-def _usual_batch_size(images: Tensor, random: bool) -> int:
-    """A multiple of the nuclear attack's group for small images, and modest for large ones."""
-    values = 2**18 if images.device.type == "cpu" else 2**22
-    size = min(512, max(16, values // images[0].numel() // (SEARCH_DRAWS if random else 1)))
-    return size - size % losses.NUCLEAR_GROUP if size > losses.NUCLEAR_GROUP else size

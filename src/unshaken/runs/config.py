@@ -60,6 +60,7 @@ class Config(Settings):
     seed: Seed = 0
     device: str = "auto"
     precision: str = "auto"
+    accelerate: Literal["auto", "compile", "never"] = "auto"
     suite: str = "standard"
     checkpoint_minutes: Positive = 5.0
     tensorboard: bool = False

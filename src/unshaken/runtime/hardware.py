@@ -1,10 +1,10 @@
 """Choose the device, precision and memory layout that suit this machine and this model."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,20 @@ def has_bfloat16(device: torch.device) -> bool:
         and torch.backends.mkldnn.is_available()
         and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Left alone, a GPU's float32 convolutions round their inputs to ten bits."""
+    kinds: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    before = [(kind, kind.fp32_precision) for kind in kinds] if device.type == "cuda" else []
+    try:
+        for kind, _ in before:
+            kind.fp32_precision = "ieee"
+        yield
+    finally:
+        for kind, setting in before:
+            kind.fp32_precision = setting
 
 
 def on_this_machine(device: str, precision: str) -> dict[str, str]:
@@ -103,11 +117,14 @@ class Runtime:
     def shortcuts(self) -> AbstractContextManager[object]:
         return Shortcuts() if self.channels_last and self.device.type == "cpu" else nullcontext()
 
-    def forward(self, model: nn.Module, images: Tensor) -> Tensor:
-        """Logits in the images' own precision, with a lone logit read as two classes."""
+    def precision_scope(self) -> AbstractContextManager[object]:
         # Cached casts from a gradient-free pass would cut the next pass off from the weights.
         reduced = partial(torch.autocast, self.device.type, torch.bfloat16, cache_enabled=False)
-        with reduced() if self.bfloat16 else nullcontext(), self.shortcuts():
+        return reduced() if self.bfloat16 else nullcontext()
+
+    def forward(self, model: nn.Module, images: Tensor) -> Tensor:
+        """Logits in the images' own precision, with a lone logit read as two classes."""
+        with self.precision_scope(), self.shortcuts():
             output = model(images.clone())  # it may change its input in place
         return as_logits(logits_in(output), len(images)).to(images.dtype)
 

@@ -1,7 +1,7 @@
 """A model in training, with each pass saying which mode it runs in."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 
+from unshaken.runtime.folding import Folded
 from unshaken.runtime.hardware import Runtime, at_least_two
 from unshaken.runtime.isolation import keeping_buffers
+
+Forward = Callable[[nn.Module, Tensor], Tensor]
 
 
 class Network:
@@ -23,6 +26,27 @@ class Network:
         self._tracking = [n for n in norms if n.track_running_stats and n not in self._frozen]
         self.keeps_statistics = bool(self._tracking)
         self.set_mode(module.training)
+        self.folded: Folded | None = None
+        self.compiler: Forward | None = None
+        """The compiled form of `runtime.forward`. Like `folded`, it serves only when asked for."""
+        self._forward: Forward = runtime.forward
+        self._twin: Folded | None = None
+        self._twin_is_current = False
+
+    @contextmanager
+    def accelerated(self, compiled: bool) -> Iterator[None]:
+        """For one training step."""
+        self._twin = self.folded
+        self._forward = self.compiler if compiled and self.compiler else self.runtime.forward
+        self.refold()
+        try:
+            yield
+        finally:
+            self._twin, self._forward = None, self.runtime.forward
+
+    def refold(self) -> None:
+        """The weights or statistics have changed, so the twin is made anew before its next use."""
+        self._twin_is_current = False
 
     @property
     def statistics(self) -> list[Tensor]:
@@ -32,10 +56,17 @@ class Network:
 
     def evaluating(self, images: Tensor) -> Tensor:
         """Logits from an eval-mode pass."""
-        return self._run(at_least_two(images), training=False)[: len(images)]
+        if self._twin is None:
+            return self._run(at_least_two(images), training=False)[: len(images)]
+        if not self._twin_is_current:
+            self._twin.refresh()
+            self._twin_is_current = True
+        return self._forward(self._twin.twin, at_least_two(images))[: len(images)]
 
     def training(self, images: Tensor) -> Tensor:
         """Logits from a train-mode pass, which updates BatchNorm's running statistics."""
+        if self.keeps_statistics:
+            self.refold()
         return self._run(images, training=True)
 
     def set_mode(self, training: bool) -> None:
@@ -48,7 +79,7 @@ class Network:
             self.set_mode(training)
         most = self.runtime.micro_batch_size or len(images)
         if (count := min(math.ceil(len(images) / most), len(images) // 2)) < 2:
-            return self.runtime.forward(self.module, images)
+            return self._forward(self.module, images)
         return torch.cat([self._micro_batch(part, training) for part in images.tensor_split(count)])
 
     def _micro_batch(self, images: Tensor, training: bool) -> Tensor:

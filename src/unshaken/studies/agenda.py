@@ -28,7 +28,15 @@ from unshaken.studies.scaling import scaled_config, scaled_measure
 from unshaken.training.defaults import method_of, saved_parts
 from unshaken.training.presets import PRESETS
 
-WITHOUT_EFFECT = {"format", "data", "device", "suite", "checkpoint_minutes", "tensorboard"}
+WITHOUT_EFFECT = {
+    "format",
+    "data",
+    "device",
+    "accelerate",
+    "suite",
+    "checkpoint_minutes",
+    "tensorboard",
+}
 OF_THE_DATA = ("data", "eps", "norm", "val", "test", "limit", "image_size")
 
 

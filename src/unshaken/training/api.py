@@ -52,6 +52,7 @@ def train(
     seed: int = 0,
     device: str | torch.device = "auto",
     precision: str = "auto",
+    accelerate: str = "auto",
     distributed: bool | None = None,
     out: str | PathLike[str] | None = None,
     checkpoint_minutes: float = 5,
@@ -89,6 +90,7 @@ def train(
         seed=seed,
         device=str(device),
         precision=precision,
+        accelerate=accelerate,
         checkpoint_minutes=checkpoint_minutes,
         tensorboard=tensorboard,
     )
@@ -107,6 +109,7 @@ def resume(
     micro_batch_size: int | None = None,
     device: str | torch.device | None = None,
     precision: str | None = None,
+    accelerate: str | None = None,
     distributed: bool | None = None,
     callbacks: Callback | Sequence[Callback] = (),
     progress: bool = True,
@@ -130,6 +133,7 @@ def resume(
     names |= on_this_machine(place, config.precision)
     names["precision"] = precision or names["precision"]
     names["micro_batch_size"] = micro_batch_size or config.micro_batch_size
+    names["accelerate"] = accelerate or config.accelerate
     claim = Claim(run.path, resuming=True)
     return train_from(config.but(**names), claim, objects, team, progress, callbacks)
 

@@ -3,6 +3,9 @@
 import shlex
 import time
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from unshaken import models
 from unshaken.errors import InputError
@@ -44,7 +47,7 @@ class Record:
     def save(self, folder: RunFolder, epoch_is_new: bool) -> None:
         """The state goes last: until it is whole, a resumed run repeats the work since the last."""
         state = {
-            "trainer": self.trainer.state_dict(),
+            "trainer": _state_of(self.trainer),
             "best": [vars(best) for best in self.best.values()],
             "history": self.history,
             "progress": self.trainer.clock.progress,
@@ -65,7 +68,7 @@ class Record:
         if not (state := self.plan.team.led(lambda: path.exists() and files.read_tree(path))):
             return None
         try:
-            self.trainer.load_state_dict(state["trainer"])
+            _restore(self.trainer, state["trainer"])
         except RuntimeError:
             raise InputError(
                 f"The weights in {folder.path} do not fit this model. Pass the run's network."
@@ -93,6 +96,48 @@ class Record:
                 self._written[live] = best.epoch
         folder.write_history(self.history)
         folder.write_facts(self.facts(finished=False))
+
+
+def _state_of(trainer: Trainer) -> dict[str, Any]:
+    """Everything needed to go on from this step, the model's weights included."""
+    return {
+        "step": trainer.clock.step,
+        "epochs": {"origin": trainer.clock.origin, "batches": trainer.clock.batches},
+        "diagnostics": trainer.team.collect(trainer.diagnostics.state_dict()),
+        "history": trainer.history,
+        "model": trainer.network.module.state_dict(),
+        "optimiser": {str(k): v for k, v in trainer.optimiser.state_dict()["state"].items()},
+        "averages": {k: v.network.module.state_dict() for k, v in trainer.averages.items()},
+        "tables": trainer.tables,
+        "watch": trainer.watch.state_dict() if trainer.watch else {},
+    }
+
+
+def _restore(trainer: Trainer, state: dict[str, Any]) -> None:
+    trainer.clock.step = state["step"]
+    if "epochs" in state:  # format 1 was saved only between epochs, all of one length
+        trainer.clock.origin = tuple(state["epochs"]["origin"])
+        trainer.clock.batches = state["epochs"]["batches"]
+        ours = state["diagnostics"][
+            trainer.team.rank :: trainer.team.size
+        ]  # the team may be another
+        trainer.diagnostics.restore(ours, trainer.network.runtime.device)
+    trainer.history = list(state["history"])
+    trainer.diagnostics.previous = trainer.history[-1] if trainer.history else {}
+    trainer.network.module.load_state_dict(state["model"])
+    for name, average in trainer.averages.items():
+        average.network.module.load_state_dict(state["averages"][name])
+    if trainer.watch:
+        trainer.watch.load_state_dict(state["watch"])
+    device = trainer.network.runtime.device
+    trainer.tables = {name: table.to(device) for name, table in state["tables"].items()}
+    moments = {int(position): entry for position, entry in state["optimiser"].items()}
+    trainer.optimiser.load_state_dict(trainer.optimiser.state_dict() | {"state": moments})
+    # Fused kernels walk raw memory, so each moment must have its weight's layout.
+    for weight, entry in trainer.optimiser.state.items():
+        for key, moment in entry.items():
+            if moment.shape == weight.shape:
+                entry[key] = torch.empty_like(weight).copy_(moment)
 
 
 def how_to_continue(folder: Path, config: Config, team: Team) -> str:

@@ -18,7 +18,7 @@ from unshaken.training.plan import Plan
 
 # The data may have moved, and the machine may be another. Hashes show what matters.
 FREE_TO_CHANGE = {
-    *("format", "data", "device", "precision"),
+    *("format", "data", "device", "precision", "accelerate"),
     *("micro_batch_size", "checkpoint_minutes", "tensorboard"),
 }
 

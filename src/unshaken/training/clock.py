@@ -1,9 +1,14 @@
 """How far a run has come. Every schedule reads this, so it works at any length."""
 
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from unshaken.errors import InputError
 from unshaken.runtime import Team
+from unshaken.runtime.replay import Scalar, Script
+
+T = TypeVar("T")
 
 
 class Clock:
@@ -15,6 +20,15 @@ class Clock:
         self.step = 0
         self.origin = (0, 0)
         """The epoch and step since which an epoch has had this many batches."""
+        self.script: Script | None = None
+
+    def value(self, read: Callable[[], float]) -> Scalar:
+        """A number that changes from step to step. In a recorded step, it is on the device."""
+        return self.script.value(read) if self.script else read()
+
+    def branch(self, read: Callable[[], T]) -> T:
+        """Something that decides which work a step does. Each outcome gets its own recording."""
+        return self.script.branch(read) if self.script else read()
 
     @property
     def epoch(self) -> int:

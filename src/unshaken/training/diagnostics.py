@@ -46,10 +46,18 @@ class Diagnostics:
         """Become the sum of these."""
         self._sums, self._counts = {}, {}
         for state in states:
-            for name, value in state["sums"].items():
-                self._add(name, value.to(device))
-            for name, count in state["counts"].items():
-                self._counts[name] = self._counts.get(name, 0) + count
+            self._merge(
+                {name: value.to(device) for name, value in state["sums"].items()}, state["counts"]
+            )
+
+    def include(self, step: "Diagnostics") -> None:
+        self._merge(step._sums, step._counts)
+
+    def _merge(self, sums: dict[str, Tensor], counts: dict[str, int]) -> None:
+        for name, value in sums.items():  # a replayed step will overwrite its own
+            self._add(name, value if name in self._sums else value.clone())
+        for name, count in counts.items():
+            self._counts[name] = self._counts.get(name, 0) + count
 
     def close_epoch(self, team: Team) -> dict[str, float]:
         self.restore(team.collect(self.state_dict()), torch.device("cpu"))

@@ -17,6 +17,7 @@ from unshaken.runtime.isolation import seed_for
 from unshaken.runtime.memory import advising_on_memory
 from unshaken.runtime.signals import Pending, deferring_signals
 from unshaken.runtime.team import LostContactError
+from unshaken.training import acceleration
 from unshaken.training.batches import Batches, batch_sizes
 from unshaken.training.checkpoints import Record, how_to_continue
 from unshaken.training.clock import Countdown
@@ -108,8 +109,20 @@ class Loop:
             self.display.say(f"Continuing from step {clock.batch} of epoch {clock.epoch + 1}.")
         if folder and self.plan.config.tensorboard and self.team.leads:
             self._charts = stack.enter_context(tensorboard(folder.path, self.record.history))
+        self._accelerate()
         if isinstance(clock, Countdown):
             clock.run_until(self._deadline(), done or 0.0)
+
+    def _accelerate(self) -> None:
+        config, runtime, clock = self.plan.config, self.plan.runtime, self.trainer.clock
+        wanted = config.accelerate != "never" and runtime.device.type in acceleration.RECORDERS
+        if wanted and not runtime.micro_batch_size and not clock.finished:
+            phase = self.plan.phase(self.record.epoch_began)
+            batch = next(self.batches.shuffled(config.seed, phase, self.team, skip=0))
+            seconds = config.minutes and 60 * config.minutes - self.record.seconds
+            accelerator = acceleration.Accelerator(self.trainer, self.display)
+            accelerator.prepare(batch, config.accelerate == "compile", seconds)
+            self.team.collect(None)  # some may compile for longer than a step may wait
 
     def _batches_at(self, position: float) -> int:
         size = self.plan.phase(position).batch_size or 1

@@ -1,30 +1,33 @@
 """One training step of any method. `train` drives this, and so can your own loop."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from unshaken.data.arrays import read_pixels
 from unshaken.errors import DivergedError, InputError
 from unshaken.runtime import ALONE, Network, Runtime, Share, Team
 from unshaken.threat import Threat
 from unshaken.training import presets
+from unshaken.training.checks import check_batch, check_setup
 from unshaken.training.clock import Clock
 from unshaken.training.crossing import Crossing
 from unshaken.training.diagnostics import Diagnostics
 from unshaken.training.method import Method
-from unshaken.training.parts import Custom, Cyclic, TwoStep
-from unshaken.training.parts.adversaries import Assault
+from unshaken.training.parts import Cyclic, TwoStep
+from unshaken.training.parts.adversaries import Adversary, Assault
 from unshaken.training.parts.averaging import Average
+from unshaken.training.parts.optimisers import set_rates
 from unshaken.training.parts.perturbation import perturbable
 from unshaken.training.parts.watchdog import Watch
 from unshaken.training.step import Step
 
 # Reading the loss makes the host wait for the device, so look for divergence only this often.
 STEPS_BETWEEN_CHECKS = 100
+
+Descent = tuple[Tensor, Diagnostics]
+"""A step's loss and figures."""
 
 
 class Trainer:
@@ -50,7 +53,7 @@ class Trainer:
         self.method = method = presets.method(method, **({"epochs": epochs} if epochs else {}))
         threat = Threat.parse(eps, norm)
         self.threat = Threat(threat.eps * method.overshoot, threat.norm)
-        _check(model, method, batches, images)
+        check_setup(model, method, batches, images)
         self.images, self.team = images, team
         self.clock = Clock(method.epochs, batches)
         self.network = Network(model, runtime or Runtime(next(model.parameters()).device))
@@ -69,6 +72,18 @@ class Trainer:
             self.watch = Watch(method.watchdog, method.attack)
         self._weights = perturbable(model)
         self._views = method.views
+        self._lr = method.lr
+        self.accelerator: Callable[[Tensor, Tensor, Tensor | None, Share], Descent] | None = None
+        """Runs in place of `descend`."""
+
+    @property
+    def is_warm(self) -> bool:
+        return self.clock.progress >= self.method.warmup
+
+    @property
+    def audit_is_due(self) -> bool:
+        """Never during the warm-up, when there is no robustness to lose yet."""
+        return self.watch is not None and self.is_warm and self.watch.due(self.clock)
 
     @property
     def delivered(self) -> Network:
@@ -88,48 +103,86 @@ class Trainer:
         share: Share | None = None,
     ) -> Tensor:
         """Train on a batch with the method's own optimiser and schedule. Returns the loss."""
-        self._follow_schedule()
-        with self.loss(images, labels, index, share) as loss:
-            self.optimiser.zero_grad()
-            loss.backward()
-            if share and share.team.size > 1:
-                share.average([*self._gradients(), *self.network.statistics])
-            self.optimiser.step()
-        return loss.detach()
+        self._check_ready(images)
+        share = share or ALONE.share_of(len(labels))
+        loss, figures = (self.accelerator or self.descend)(images, labels, index, share)
+        self._lr = self._scheduled_lr()
+        self._advance(figures if share.count else None)
+        return loss.clone()
 
     @contextmanager
-    def loss(
+    def loss(self, images: Tensor, labels: Tensor, index: Tensor | None = None) -> Iterator[Tensor]:
+        """The method's loss, for your own optimiser. Call `backward` and step inside the block."""
+        self._check_ready(images)
+        step = self._new_step(images, labels, index, ALONE.share_of(len(labels)))
+        with self._objective(step, self.audit_is_due) as loss:
+            yield loss
+        self._advance(step.diagnostics)
+
+    def descend(
         self,
         images: Tensor,
         labels: Tensor,
-        index: Tensor | None = None,
-        share: Share | None = None,
-    ) -> Iterator[Tensor]:
-        """The method's loss, for your own optimiser. Call `backward` and step inside the block."""
+        index: Tensor | None,
+        share: Share,
+        rehearsal: bool = False,
+    ) -> Descent:
+        """A step's work on the device. It changes `tensors`, and nothing else that lasts."""
+        step = self._new_step(images, labels, index, share, full_budget=rehearsal)
+        with self._objective(step, audit=self.audit_is_due and not rehearsal) as loss:
+            self.optimiser.zero_grad()
+            loss.backward()
+            if share.team.size > 1:
+                share.average([*self._gradients(), *self.network.statistics])
+            self._follow_schedule()
+            self.optimiser.step()
+        return loss.detach(), step.diagnostics
+
+    def tensors(self) -> list[Tensor]:
+        modules = [self.network.module, *(each.network.module for each in self.averages.values())]
+        weights = [t for module in modules for t in (*module.parameters(), *module.buffers())]
+        return [*weights, *self._moments(), *self.tables.values()]
+
+    def _moments(self) -> list[Tensor]:
+        return [moment for state in self.optimiser.state.values() for moment in state.values()]
+
+    def _check_ready(self, images: Tensor) -> None:
         self.clock.check_running()
         if self.clock.step == 0:
-            _check_batch(images)
-        share = share or ALONE.share_of(len(labels))
-        diagnostics = self.diagnostics if share.count else Diagnostics(self.diagnostics.previous)
-        grown = min(1.0, self.clock.progress / self.method.warmup) if self.method.warmup else 1
-        threat = Threat(self.threat.eps * grown, self.threat.norm)
-        step = Step(
-            self.network, threat, self.clock, diagnostics, labels, index, share, {"clean": images}
+            check_batch(images)
+
+    def _new_step(
+        self,
+        images: Tensor,
+        labels: Tensor,
+        index: Tensor | None,
+        share: Share,
+        full_budget: bool = False,
+    ) -> Step:
+        grown = 1 if full_budget or self.is_warm else self.clock.progress / self.method.warmup
+        threat, figures = (
+            Threat(self.threat.eps * grown, self.threat.norm),
+            Diagnostics(self.diagnostics.previous),
         )
-        self._make_examples(step)
+        return Step(
+            self.network, threat, self.clock, figures, labels, index, share, {"clean": images}
+        )
+
+    @contextmanager
+    def _objective(self, step: Step, audit: bool) -> Iterator[Tensor]:
+        self._make_examples(step, audit)
         perturbation = self.method.perturbation
         with (
             perturbation.applied(step, self._weights, self._sum) if perturbation else nullcontext()
         ):
             loss = self._sum(step)
-            step.diagnostics.record("loss", loss, weight=len(labels))
-            step.diagnostics.record_fit(step.logits(self._views[0]), labels)
+            step.diagnostics.record("loss", loss, weight=len(step.labels))
+            step.diagnostics.record_fit(step.logits(self._views[0]), step.labels)
             yield loss
         for average in self.averages.values():
             average.update(self.clock)
-        self._advance()
 
-    def _make_examples(self, step: Step) -> None:
+    def _make_examples(self, step: Step, audit: bool) -> None:
         method, ensembling = self.method, self.method.ensembling
         if ensembling:
             if step.index is None:
@@ -146,11 +199,11 @@ class Trainer:
         assault = Assault(
             step, crossing, ensembling, method.consistency_weight, method.schedule, guide
         )
-        attack = self.watch.attack if self.watch else method.attack
+        attack = self.clock.branch(self._attack)
         step.images["adversarial"] = attack(assault)
-        warm = self.clock.progress >= method.warmup  # before that, there is nothing to lose yet
-        if self.watch and warm and self.watch.due(step) and self.watch.audit(step):
-            self.optimiser.state.clear()  # its momentum leads back into the collapse
+        if audit and self.watch and self.watch.audit(step):
+            for moment in self._moments():  # they lead back into the collapse
+                moment.zero_()
         step.diagnostics.record("crossed_share", ~crossing.holding)
         step.diagnostics.record("crossing_step", crossing.step)
         if crossing.keep:
@@ -170,15 +223,25 @@ class Trainer:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
                 yield weight.grad
 
-    def _follow_schedule(self) -> None:
-        schedule, momentum = self.method.schedule, getattr(self.method.optimiser, "momentum", None)
-        for group in self.optimiser.param_groups:
-            group["lr"] = self.method.lr * schedule.at(self.clock)
-            if momentum and isinstance(schedule, Cyclic):
-                dip = schedule.momentum_dip * schedule.height(self.clock)
-                group["momentum"] = max(momentum - dip, 1e-6)  # at 0, SGD would drop its buffers
+    def _attack(self) -> Adversary:
+        assert self.method.attack is not None
+        return self.watch.attack if self.watch else self.method.attack
 
-    def _advance(self) -> None:
+    def _scheduled_lr(self) -> float:
+        return self.method.lr * self.method.schedule.at(self.clock)
+
+    def _follow_schedule(self) -> None:
+        clock, schedule, momentum = self.clock, self.method.schedule, None
+        if (usual := getattr(self.method.optimiser, "momentum", 0)) and isinstance(
+            schedule, Cyclic
+        ):
+            dip = schedule.momentum_dip  # and never to 0, where SGD would drop its buffers
+            momentum = clock.value(lambda: max(usual - dip * schedule.height(clock), 1e-6))
+        set_rates(self.optimiser, clock.value(self._scheduled_lr), momentum)
+
+    def _advance(self, step_figures: Diagnostics | None) -> None:
+        if step_figures:
+            self.diagnostics.include(step_figures)
         clock = self.clock
         epoch = clock.epoch + 1
         clock.tick()
@@ -192,7 +255,7 @@ class Trainer:
                 f"infinite. Try a learning rate below {self.method.lr:g}."
             )
         if epoch_over:
-            figures = {"epoch": epoch, "lr": self.optimiser.param_groups[0]["lr"]}
+            figures = {"epoch": epoch, "lr": self._lr}
             figures |= self.diagnostics.close_epoch(self.team)
             if self.watch:
                 figures |= {"attack_level": self.watch.level, "rollbacks": self.watch.rollbacks}
@@ -206,68 +269,3 @@ class Trainer:
         statistics = [value for name, value in module.named_buffers() if "running_" in name]
         sums = [tensor.detach().sum() for tensor in (*module.parameters(), *statistics)]
         return bool(torch.stack(sums).isfinite().all())
-
-    def state_dict(self) -> dict[str, Any]:
-        """Everything needed to go on from this step, the model's weights included."""
-        return {
-            "step": self.clock.step,
-            "epochs": {"origin": self.clock.origin, "batches": self.clock.batches},
-            "diagnostics": self.team.collect(self.diagnostics.state_dict()),
-            "history": self.history,
-            "model": self.network.module.state_dict(),
-            "optimiser": {str(k): v for k, v in self.optimiser.state_dict()["state"].items()},
-            "averages": {k: v.network.module.state_dict() for k, v in self.averages.items()},
-            "tables": self.tables,
-            "watch": self.watch.state_dict() if self.watch else {},
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.clock.step = state["step"]
-        if "epochs" in state:  # format 1 was saved only between epochs, all of one length
-            self.clock.origin = tuple(state["epochs"]["origin"])
-            self.clock.batches = state["epochs"]["batches"]
-            ours = state["diagnostics"][self.team.rank :: self.team.size]  # the team may be another
-            self.diagnostics.restore(ours, self.network.runtime.device)
-        self.history = list(state["history"])
-        self.diagnostics.previous = self.history[-1] if self.history else {}
-        self.network.module.load_state_dict(state["model"])
-        for name, average in self.averages.items():
-            average.network.module.load_state_dict(state["averages"][name])
-        if self.watch:
-            self.watch.load_state_dict(state["watch"])
-        device = self.network.runtime.device
-        self.tables = {name: table.to(device) for name, table in state["tables"].items()}
-        moments = {int(position): entry for position, entry in state["optimiser"].items()}
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
-        # Fused kernels walk raw memory, so each moment must have its weight's layout.
-        for weight, entry in self.optimiser.state.items():
-            for key, moment in entry.items():
-                if moment.shape == weight.shape:
-                    entry[key] = torch.empty_like(weight).copy_(moment)
-
-
-def _check_batch(images: Tensor) -> None:
-    if not images.is_floating_point() or read_pixels(images).shape != images.shape:
-        raise InputError("A Trainer takes floats in [0, 1], as count x channels x height x width.")
-
-
-def _check(model: nn.Module, method: Method, batches: int, images: int) -> None:
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError("The model has nothing to train. Call requires_grad_() on some of it.")
-    if batches < 1:
-        raise InputError(f"batches is the number of steps in an epoch, so it cannot be {batches}.")
-    if method.ensembling and images < 1:
-        raise InputError(
-            f"{method.name!r} keeps a table per image. Pass `images`, the size of the training set."
-        )
-    if method.perturbation and not perturbable(model):
-        raise InputError(
-            "Weight perturbation acts on trainable convolutions and linear layers, and the model "
-            "has none. Choose a method without it."
-        )
-    for term in method.loss:
-        if isinstance(term, Custom) and term.function is None:
-            raise InputError(
-                f"The loss term {term.name!r} is Python code, which a config file cannot hold. "
-                "Pass the same method again from Python."
-            )

@@ -15,7 +15,7 @@ from unshaken.runtime import Network
 from unshaken.settings import Count, NonNegative, Positive, Settings, Share
 from unshaken.threat import Region
 from unshaken.training.crossing import Crossing
-from unshaken.training.parts.schedules import Cyclic, Schedule, Weight, weight_at
+from unshaken.training.parts.schedules import Cyclic, Schedule, Weight, is_on, weight_at
 from unshaken.training.parts.terms import Distance, Ensembling, distance
 from unshaken.training.step import Step
 
@@ -123,14 +123,15 @@ class Guidance(Settings):
     """By default the weight of the loss's consistency term."""
     noise: NonNegative = 0.5
 
-    def _strength(self, assault: Assault) -> float:
+    def _weight(self, assault: Assault) -> Weight:
         weight = assault.loss_weight if self.weight is None else self.weight
         assert weight is not None  # a Method without either is refused
-        return weight_at(weight, assault.step.clock)
+        return weight
 
     def _first_step(self, assault: Assault, network: Network, reference: Tensor | None) -> Tensor:
         """A step of one budget, on cross-entropy alone when there is no reference."""
-        strength, gap = self._strength(assault), partial(distance, self.distance, assault.step)
+        strength = weight_at(self._weight(assault), assault.step.clock)
+        gap = partial(distance, self.distance, assault.step)
 
         def objective(logits: Tensor, _: int) -> Tensor:
             loss = assault.cross_entropy(logits)
@@ -139,7 +140,8 @@ class Guidance(Settings):
         return assault.climb(network.evaluating, objective, assault.region.corner(self.noise))
 
     def _two_steps(self, assault: Assault, first: Network) -> Tensor:
-        reference = assault.reference(first.evaluating) if self._strength(assault) else None
+        guided = is_on(self._weight(assault), assault.step.clock)
+        reference = assault.reference(first.evaluating) if guided else None
         halfway = self._first_step(assault, first, reference)
         return assault.climb(assault.step.network.evaluating, assault.cross_entropy, halfway)
 
@@ -154,7 +156,8 @@ class Guided(Guidance):
 
     def __call__(self, assault: Assault) -> Tensor:
         network, clock = assault.step.network, assault.step.clock
-        guided = self._strength(assault) > 0 and not (self.alternate and clock.batch % 2 == 0)
+        resting = self.alternate and clock.branch(lambda: clock.batch % 2 == 0)
+        guided = not resting and is_on(self._weight(assault), clock)
         in_training = self.reference == "train"
         reference = None
         # Even unread, a train-mode reference counts as an update of BatchNorm's statistics.
@@ -173,8 +176,9 @@ class TwoStep(Guidance):
     """Of the attack's own average."""
 
     def __call__(self, assault: Assault) -> Tensor:
-        live = assault.step.network
-        return self._two_steps(assault, assault.guide or live if assault.step.clock.epoch else live)
+        live, clock = assault.step.network, assault.step.clock
+        later = assault.guide is not None and clock.branch(lambda: clock.epoch > 0)
+        return self._two_steps(assault, assault.guide or live if later else live)
 
 
 class Hybrid(Guidance):

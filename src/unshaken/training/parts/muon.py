@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-QUINTIC = (3.4445, -4.7750, 2.0315)  # drives singular values towards 1 in few rounds
+from unshaken.losses import QUINTIC
+from unshaken.runtime.replay import Scalar
+
 ROUNDS = 3  # five are usual; three train as well, and cost less on a small network
 
 
@@ -51,7 +53,7 @@ class MuonWithAdam(torch.optim.Optimizer):
                 self._muon(weight, matrices["lr"], matrices["momentum"], matrices["weight_decay"])
         self._adam([p for p in others["params"] if p.grad is not None], others["lr"])
 
-    def _muon(self, weight: Tensor, lr: float, momentum: float, weight_decay: float) -> None:
+    def _muon(self, weight: Tensor, lr: Scalar, momentum: Scalar, weight_decay: float) -> None:
         state, gradient = self.state[weight], weight.grad
         assert gradient is not None
         if not state:
@@ -62,9 +64,13 @@ class MuonWithAdam(torch.optim.Optimizer):
         # Scaled to the size of Adam's updates, so that one learning rate serves both.
         size = 0.2 * max(matrix.shape) ** 0.5
         weight.mul_(1 - lr * weight_decay)
-        weight.sub_(orthogonalise(matrix).reshape_as(weight), alpha=lr * size)
+        update = orthogonalise(matrix).reshape_as(weight)
+        if isinstance(lr, Tensor):
+            weight.addcmul_(update, lr, value=-size)
+        else:
+            weight.sub_(update, alpha=lr * size)
 
-    def _adam(self, parameters: list[Tensor], lr: float) -> None:
+    def _adam(self, parameters: list[Tensor], lr: Scalar) -> None:
         states = [self.state[parameter] for parameter in parameters]
         for parameter, state in zip(parameters, states, strict=True):
             if not state:

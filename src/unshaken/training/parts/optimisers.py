@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from unshaken.runtime import Network
+from unshaken.runtime.replay import Scalar
 from unshaken.settings import NonNegative, Settings, Share
 from unshaken.training.parts.muon import MuonWithAdam
 from unshaken.training.parts.perturbation import perturbable
@@ -43,7 +44,8 @@ class Adam(Settings):
 
     def build(self, network: Network, lr: float) -> torch.optim.Optimizer:
         parameters = _trainable(network.module)
-        return torch.optim.AdamW(parameters, lr, weight_decay=self.weight_decay, fused=True)
+        options = {"fused": True, "capturable": network.runtime.device.type == "cuda"}
+        return torch.optim.AdamW(parameters, lr, weight_decay=self.weight_decay, **options)  # type: ignore[arg-type]
 
 
 class Muon(Settings):
@@ -59,6 +61,17 @@ class Muon(Settings):
         return MuonWithAdam(
             matrices, others, lr, self.momentum, self.weight_decay, network.runtime.bfloat16
         )
+
+
+def set_rates(optimiser: torch.optim.Optimizer, lr: Scalar, momentum: Scalar | None) -> None:
+    """For the step that follows."""
+    if isinstance(momentum, Tensor) and isinstance(optimiser, torch.optim.SGD):
+        # Its fused kernel takes only a number. Decaying the buffers here comes to the same.
+        buffers = [state["momentum_buffer"] for state in optimiser.state.values()]
+        torch._foreach_mul_(buffers, momentum)
+        momentum = 1.0
+    for group in optimiser.param_groups:
+        group |= {"lr": lr} if momentum is None else {"lr": lr, "momentum": momentum}
 
 
 Optimiser = Annotated[Sgd | Adam | Muon, Field(discriminator="kind")]

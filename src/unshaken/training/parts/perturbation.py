@@ -12,6 +12,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from unshaken.runtime import keeping_buffers
 from unshaken.settings import Count, Positive, Settings, Share
+from unshaken.training.parts.schedules import has_begun
 from unshaken.training.step import Step
 
 
@@ -44,7 +45,7 @@ class Perturbation(Settings):
         self, step: Step, weights: list[Tensor], training_loss: Callable[[Step], Tensor]
     ) -> Iterator[None]:
         """Add the perturbation to `weights`, and subtract the same one after the block."""
-        if step.clock.epoch_end < self.start:
+        if not has_begun(self.start, step.clock):
             yield
             return
         with keeping_buffers(step.network.module):
@@ -60,7 +61,7 @@ class Perturbation(Settings):
     ) -> list[Tensor]:
         """Leaves the weights perturbed."""
         origin = [weight.detach().clone() for weight in weights]
-        radii = [self.size * norm for norm in self._norms(origin)]
+        radii = self.size * self._norms(origin)
         ascent = [torch.zeros_like(weight) for weight in origin]
         for _ in range(self.rounds):
             loss = self._loss(step, training_loss)
@@ -69,7 +70,7 @@ class Perturbation(Settings):
             step.share.average(gradients)
             with torch.no_grad():
                 torch._foreach_add_(ascent, gradients)
-                factors = [r / (n + 1e-20) for r, n in zip(radii, self._norms(ascent), strict=True)]
+                factors = list(radii / (self._norms(ascent) + 1e-20))
                 for weight, *terms in zip(weights, origin, ascent, factors, strict=True):
                     torch.addcmul(*terms, out=weight)
         torch._foreach_mul_(ascent, factors)
@@ -84,6 +85,6 @@ class Perturbation(Settings):
             losses = losses * (losses < (self.below or small_loss(logits.shape[1])))
         return losses.mean()
 
-    def _norms(self, tensors: list[Tensor]) -> list[Tensor]:
-        norms = list(torch._foreach_norm(tensors))
-        return norms if self.scale == "per-tensor" else [torch.stack(norms).norm()] * len(norms)
+    def _norms(self, tensors: list[Tensor]) -> Tensor:
+        norms = torch.stack(torch._foreach_norm(tensors))
+        return norms if self.scale == "per-tensor" else norms.norm().expand(len(norms))

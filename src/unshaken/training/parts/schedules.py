@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from unshaken.errors import InputError
+from unshaken.runtime.replay import Scalar
 from unshaken.settings import NonNegative, Settings, Share
 from unshaken.training.clock import Clock
 
@@ -101,5 +102,16 @@ Weight = Annotated[
 ]
 
 
-def weight_at(weight: Weight, clock: Clock) -> float:
-    return weight.at(clock) if isinstance(weight, Settings) else weight
+def weight_at(weight: Weight, clock: Clock) -> Scalar:
+    return clock.value(lambda: weight.at(clock)) if isinstance(weight, Settings) else weight
+
+
+def is_on(weight: Weight, clock: Clock) -> bool:
+    return (
+        clock.branch(lambda: weight.at(clock) > 0) if isinstance(weight, Settings) else weight > 0
+    )
+
+
+def has_begun(start: float, clock: Clock) -> bool:
+    """Whether the run reaches this share within the present epoch."""
+    return clock.branch(lambda: clock.epoch_end >= start)

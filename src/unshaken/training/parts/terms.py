@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from unshaken import losses
 from unshaken.errors import InputError
 from unshaken.settings import Settings, Share
-from unshaken.training.parts.schedules import Weight, weight_at
+from unshaken.training.clock import Clock
+from unshaken.training.parts.schedules import Weight, has_begun, weight_at
 from unshaken.training.step import Step, View
 
 Distance = Literal["nuclear", "squared", "kl"]
@@ -101,7 +103,7 @@ class Ensembling(Settings):
     def remember(self, step: Step, source: View, tables: dict[str, Tensor], size: int) -> None:
         """Blend the prediction on `source` into its table, and set the step's targets from it."""
         served = [view for view in self.views if (view == "boundary") == (source == "boundary")]
-        if not served or step.clock.epoch_end < self.start:
+        if not served or not has_begun(self.start, step.clock):
             return
         probabilities = step.network.evaluating(step.images[source]).softmax(1)
         if source not in tables:
@@ -115,9 +117,13 @@ class Ensembling(Settings):
     def penalty(self, step: Step, view: View, logits: Tensor) -> Tensor | float:
         if view not in step.targets:
             return 0.0
-        risen = min(1.0, (step.clock.epoch_end - self.start) / self.ramp)
-        weight = weight_at(self.weight, step.clock) * math.exp(-5 * (1 - risen) ** 2)
+        weight = weight_at(self.weight, step.clock) * step.clock.value(
+            partial(self._rise, step.clock)
+        )
         return weight * (logits.softmax(1) - step.targets[view]).square().sum(1).mean()
+
+    def _rise(self, clock: Clock) -> float:
+        return math.exp(-5 * (1 - min(1.0, (clock.epoch_end - self.start) / self.ramp)) ** 2)
 
     def __call__(self, step: Step) -> Tensor | float:
         return sum(self.penalty(step, view, step.logits(view)) for view in step.targets)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from unshaken.attacks import white_box
 from unshaken.settings import Count, Settings, Share
+from unshaken.training.clock import Clock
 from unshaken.training.parts.adversaries import Adversary, Pgd
 from unshaken.training.step import Step
 
@@ -42,8 +43,8 @@ class Watch:
     def attack(self) -> Adversary:
         return self.attacks[self.level]
 
-    def due(self, step: Step) -> bool:
-        return self.level + 1 < len(self.attacks) and step.clock.step % self.watchdog.every == 0
+    def due(self, clock: Clock) -> bool:
+        return self.level + 1 < len(self.attacks) and clock.step % self.watchdog.every == 0
 
     def audit(self, step: Step) -> bool:
         """Judge this step's examples. Returns whether the weights were taken back."""

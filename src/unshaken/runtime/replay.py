@@ -1,0 +1,149 @@
+"""Record a step's kernels once and replay them, so that the host no longer launches each one.
+
+A recording freezes every Python value that the step read. So the step reads what can change through
+a `Script`: a number becomes a dial on the device, and a branch becomes a condition for replaying.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from unshaken.runtime.rehearsal import Snapshot, check_alike
+
+T = TypeVar("T")
+Scalar = float | Tensor
+
+MOST_DIALS = 256
+USES_BEFORE_RECORDING = 3  # lazily made state must exist by then, and a rare step is not worth it
+
+
+@dataclass
+class Script:
+    dials: Tensor | None = None
+    """Without them, numbers stay numbers."""
+    _reads: list[Callable[[], float]] = field(default_factory=list)
+    _branches: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)
+
+    def value(self, read: Callable[[], float]) -> Scalar:
+        if self.dials is None:
+            return read()
+        self._reads.append(read)
+        return self.dials[len(self._reads) - 1]
+
+    def branch(self, read: Callable[[], T]) -> T:
+        self._branches.append((read, taken := read()))
+        return taken
+
+    def applies(self) -> bool:
+        return all(read() == taken for read, taken in self._branches)
+
+    def set_dials(self) -> None:
+        assert self.dials is not None
+        values = torch.tensor([read() for read in self._reads], dtype=self.dials.dtype)
+        self.dials[: len(values)].copy_(values, non_blocking=True)
+
+
+class Recorder(Protocol):
+    def rehearsing(self) -> AbstractContextManager[object]:
+        """Surrounds a plain run just before a recording."""
+
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        """The work's outputs, and a function that computes them again in the same memory."""
+
+
+class CudaGraphs:
+    def __init__(self) -> None:
+        # The graphs never run at once, and their outputs are read at once, so they share memory.
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Libraries set up each stream on its first use, which they cannot do while recording."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.synchronize()
+
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        graph = torch.cuda.CUDAGraph()
+        # The outer block restores the stream even if ending a failed recording raises.
+        with (
+            torch.cuda.stream(self._stream),
+            torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
+        ):
+            outputs = work()
+        return outputs, graph.replay
+
+
+@dataclass
+class _Variant(Generic[T]):
+    shapes: list[torch.Size]
+    script: Script
+    uses: int = 0
+    replay: Callable[[Sequence[Tensor]], T] | None = None
+
+
+class Replayer(Generic[T]):
+    """Runs `step`, from a recording wherever one applies. `state` lists all that a step changes."""
+
+    def __init__(
+        self,
+        step: Callable[..., T],
+        state: Callable[[], list[Tensor]],
+        recorder: Recorder,
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        self._step, self._state, self._on_failure = step, state, on_failure
+        self._recorder: Recorder | None = recorder
+        self._variants: list[_Variant[T]] = []
+        self.replays = 0
+
+    def __call__(self, *inputs: Tensor) -> T:
+        """The outputs of a replay last only until the next call."""
+        shapes = [tensor.shape for tensor in inputs]
+        known = (each for each in self._variants if each.shapes == shapes and each.script.applies())
+        if (variant := next(known, None)) is None:
+            self._variants.append(variant := _Variant(shapes, Script()))
+            return self._step(variant.script, *inputs)
+        variant.uses += 1
+        if self._recorder and not variant.replay and variant.uses >= USES_BEFORE_RECORDING:
+            self._try_recording(variant, self._recorder, inputs)
+        if variant.replay is None:
+            return self._step(Script(), *inputs)
+        self.replays += 1
+        return variant.replay(inputs)
+
+    def _try_recording(
+        self, variant: _Variant[T], recorder: Recorder, inputs: Sequence[Tensor]
+    ) -> None:
+        """Keeps the recording only if it does what the plain step does. Changes no state."""
+        before = Snapshot(self._state, inputs[0].device)
+        script = Script(torch.zeros(MOST_DIALS, dtype=inputs[0].dtype, device=inputs[0].device))
+        slots = [tensor.clone() for tensor in inputs]
+
+        def replay(given: Sequence[Tensor]) -> T:
+            for slot, tensor in zip(slots, given, strict=True):
+                slot.copy_(tensor)
+            script.set_dials()
+            run_again()
+            return outputs
+
+        try:
+            with recorder.rehearsing():
+                self._step(Script(), *inputs)
+            expected = before.change()
+            before.restore()
+            outputs, run_again = recorder.record(lambda: self._step(script, *slots))
+            before.restore()
+            replay(inputs)
+            check_alike(before.change(), expected, "a replayed step", tolerance=0.2)
+            variant.replay = replay
+        except Exception as error:  # whatever a model does that cannot be recorded
+            self._recorder = None
+            self._on_failure(error)
+        finally:
+            before.restore()

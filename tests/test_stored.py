@@ -1,0 +1,51 @@
+"""What earlier releases wrote keeps opening. The files in stored/ are never rewritten."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from toys import patterns, tiny_cnn
+
+import unshaken
+from unshaken.runs import RunFolder
+from unshaken.runs.config import FORMAT
+
+STORED = Path(__file__).parent / "stored"
+FORMATS = range(1, FORMAT + 1)
+TEST = patterns(12, 3, shape=(1, 2, 2), seed=1)
+
+
+def verdict_of(folder):
+    return json.loads(Path(folder, "evaluation.json").read_text())
+
+
+@pytest.mark.parametrize("version", FORMATS)
+def test_a_finished_run_gives_its_stored_predictions_and_a_report(version):
+    shutil.copytree(STORED / f"format-{version}/finished", "run")
+    model = unshaken.load("run", model=None if version == 1 else tiny_cnn(3, (1, 2, 2)))
+    assert model(TEST[0]).argmax(1).tolist() == verdict_of("run")["predictions"]
+    assert f"{verdict_of('run')['robust_accuracy']:.1%}" in unshaken.report("run").read_text(
+        "utf-8"
+    )
+
+
+@pytest.mark.parametrize("version", FORMATS)
+def test_an_unfinished_run_resumes(version):
+    shutil.copytree(STORED / f"format-{version}/unfinished", "run")
+    before = RunFolder("run").history()
+    run = unshaken.resume("run", model=tiny_cnn(seed=3), data=patterns(200))
+    assert run.history[:2] == before and [row["epoch"] for row in run.history] == [1, 2, 3, 4]
+    assert run.history[2]["train_accuracy"] > 0.9 and RunFolder("run").config().format == FORMAT
+
+
+def test_an_export_brings_its_preprocessing_and_classes():
+    weights, expected = (
+        STORED / "format-2/export.safetensors",
+        verdict_of(STORED / "format-2/finished"),
+    )
+    result = unshaken.evaluate(
+        tiny_cnn(3, (1, 2, 2)), TEST, weights=weights, eps=0.05, suite="quick"
+    )
+    assert result.margin.tolist() == pytest.approx(expected["margin"], abs=1e-3)
+    assert result.data["class_names"] == ("a", "b", "c")
