@@ -21,10 +21,11 @@ def verdict_of(folder):
 
 
 @pytest.mark.parametrize("version", FORMATS)
-def test_a_finished_run_gives_its_stored_predictions_and_a_report(version):
+def test_a_finished_run_gives_its_trained_model_and_a_report(version):
     shutil.copytree(STORED / f"format-{version}/finished", "run")
     model = unshaken.load("run", model=None if version == 1 else tiny_cnn(3, (1, 2, 2)))
-    assert model(TEST[0]).argmax(1).tolist() == verdict_of("run")["predictions"]
+    images, labels = patterns(12, 3, shape=(1, 2, 2), noise=0)
+    assert model(images).argmax(1).tolist() == labels.tolist()
     assert f"{verdict_of('run')['robust_accuracy']:.1%}" in unshaken.report("run").read_text(
         "utf-8"
     )
