@@ -88,7 +88,8 @@ def test_svhn_whose_zero_is_stored_as_ten(monkeypatch):
     images = open_data("svhn").training()
     assert np.array_equal(images.tensor(), PIXELS) and images.labels.tolist() == [*range(1, 10), 0]
     assert (
-        unshaken.train(data="svhn", val=(PIXELS[:, ::-1], images.labels), epochs=1).config.augment == "none"
+        unshaken.train(data="svhn", val=(PIXELS[:, ::-1], images.labels), epochs=1).config.augment
+        == "none"
     )
 
 

@@ -20,7 +20,8 @@ from unshaken.runtime.memory import advising_on_memory
 from unshaken.training.claiming import Claim
 from unshaken.training.loop import Loop, Run
 from unshaken.training.method import Method
-from unshaken.training.plan import Objects, Plan, make_plan
+from unshaken.training.plan import Objects, Plan
+from unshaken.training.planning import make_plan
 from unshaken.training.summary import summary
 from unshaken.training.watching import Callback
 

@@ -13,6 +13,7 @@ from unshaken.runtime.hardware import at_least_two
 from unshaken.training.method import Method
 from unshaken.training.parts import Consistency, CrossEntropy
 from unshaken.training.parts.perturbation import perturbable
+from unshaken.training.splits import Splits
 
 WARMUP = 0.5
 LEAST_BATCHES = 12  # in an epoch, so that a few hundred photos give enough steps
@@ -25,10 +26,9 @@ FAST_LOSS = (CrossEntropy(view="clean"), Consistency(distance="kl", weight=3))
 HEAD_IMAGES, HEAD_BATCH = 1024, 16
 
 
-def adapted(method: Method, model: nn.Module, images: int, judges: int) -> Method:
-    """For this many training and validation images."""
-    batch_size = 2 ** round(math.log2(max(16, images / LEAST_BATCHES)))
-    chance = round(0.5 / math.sqrt(judges), 3)  # a smaller gap between two epochs means nothing
+def adapted(method: Method, model: nn.Module, splits: Splits) -> Method:
+    batch_size = 2 ** round(math.log2(max(16, len(splits.training) / LEAST_BATCHES)))
+    chance = round(0.5 / math.sqrt(len(splits.validation)), 3)  # a standard error, at its largest
     return method.but(
         lr=float(f"{_learning_rate(method, model):.1g}"),
         batch_size=min(method.batch_size, batch_size),

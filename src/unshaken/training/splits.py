@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from unshaken.data import Images, Source, open_data
+from unshaken.data.augment import FROM_FILES
 from unshaken.data.holdout import first_of_each_class, hold_out, usual_validation_size
 from unshaken.data.labels import numbered_like
 from unshaken.errors import InputError
@@ -14,8 +15,8 @@ from unshaken.runs import Config
 from unshaken.runs.config import FROM_PYTHON
 from unshaken.runs.folder import intake_of
 
-Load = Callable[[Images, bool], Images]
-"""Checks the files behind images, and keeps them decoded if asked to."""
+Load = Callable[..., Images]
+"""Checks the files behind images, and with `keep` keeps them decoded."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,16 @@ class Splits:
         for images in filter(None, (self.everything, self.validation, self.test)):
             images.check_labels(classes)
 
+    def hashes(self) -> dict[str, str]:
+        parts = {"data": self.everything, "val": self.validation, "test": self.test}
+        return {name: images.digest() for name, images in parts.items() if images}
+
 
 def split(source: Source, everything: Images, config: Config, given: Any, load: Load) -> Splits:
     if len(everything.labels.unique()) < 2:
         raise InputError("All training images have the same label. Give at least two classes.")
+
+    everything = load(everything, keep=config.augment != FROM_FILES).packed()
 
     def beside(images: Images, keep: bool, origin: Source = source) -> Images:
         if images.shape != everything.shape:
@@ -43,7 +50,7 @@ def split(source: Source, everything: Images, config: Config, given: Any, load: 
                 f"The training images have shape {everything.shape}, but the validation or test "
                 f"images have {images.shape}. Resize them to one size, or set image_size."
             )
-        return load(numbered_like(images, everything, origin.numbered), keep)
+        return load(numbered_like(images, everything, origin.numbered), keep=keep)
 
     training, test, on_test = everything, None, config.select_on == "test"
     if source.has_test_split:

@@ -1,0 +1,211 @@
+"""Check a request and settle every default, before any training."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unshaken import models
+from unshaken.data import Framing, Images, Source, as_floats, loaded, open_data
+from unshaken.data.augment import AUGMENTATIONS, FROM_FILES, usual_augmentation
+from unshaken.data.labels import relabelled
+from unshaken.errors import InputError, choose
+from unshaken.models import Design, Intake, hubs
+from unshaken.models.design import in_catalogue, is_pretrained
+from unshaken.models.inspection import activation_bytes
+from unshaken.progress import Display
+from unshaken.runs import Config, Facts
+from unshaken.runs.config import FORMAT, FROM_PYTHON
+from unshaken.runs.folder import versions
+from unshaken.runtime import Runtime, Team, duplicate
+from unshaken.runtime.memory import host_memory
+from unshaken.training import fine_tuning
+from unshaken.training.defaults import method_of, saved_parts, with_run_resolved
+from unshaken.training.method import Method
+from unshaken.training.plan import Objects, Plan
+from unshaken.training.splits import Splits, split
+
+TEST_SHARE = 0.1  # held out for the verdict when the data has no test split
+
+
+def make_plan(
+    config: Config,
+    objects: Objects,
+    device: torch.device,
+    team: Team,
+    display: Display,
+    stored: Facts | None = None,
+) -> Plan:
+    """`stored` is given for a run that has a checkpoint, which makes starting weights needless."""
+    _check_objects_are_given(config, objects)
+    light = method_of(config, objects.method).light_augmentation
+    source = open_data(config.data if objects.data is None else objects.data)
+    threat = source.threat(config.eps, config.norm)
+    config = _completed(config, objects, source, fresh=stored is None)
+
+    # The model says how it wants its images, and the images say which head it needs.
+    design = _design(config, objects, stored)
+    intake = stored.intake if stored else design.intake if design else Intake()
+    source = intake.frame(source, config.image_size, design.channels if design else None)
+    images = source.training()
+    threat.check(images.shape)
+    if design and design.keeps_head and intake.class_names:
+        images = _numbered_as_the_head(images, intake.class_names)
+    config = config.but(augment=_augmentation(config, source, images, light))
+    splits = split(source, images, config, objects.val, partial(loaded, display=display, team=team))
+    if design is None:
+        config = config.but(model=models.usual_model(images.shape, device))
+        design = _design(config, objects, stored)
+    assert design is not None
+    model, example, classes = _checked_model(design, splits, device)
+
+    pretrained = is_pretrained(config.model or "", config.weights)
+    adapt = partial(fine_tuning.adapted, model=model, splits=splits)
+    method = method_of(config, objects.method, adapt if pretrained else None)
+    splits = replace(splits, validation=splits.validation.limited(method.selection.images))
+    facts = Facts(
+        image_shape=images.shape,
+        classes=classes,
+        class_names=images.class_names,
+        sizes={"train": len(splits.training), "val": len(splits.validation)},
+        hashes=splits.hashes() | {"model": models.digest(model)},
+        versions=versions(),
+        framing=source.framing,
+        blueprint=stored.blueprint
+        if stored
+        else design.card.blueprint
+        if design.from_hub
+        else None,
+    )
+    runtime = Runtime.tuned(model, example, config.precision)
+    runtime = replace(runtime, micro_batch_size=config.micro_batch_size)
+    config = config.but(
+        **_of_model(config, design),
+        **_of_method(config, method),
+        format=FORMAT,
+        data=source.name or FROM_PYTHON,
+        image_size=source.framing and source.framing.size,
+        val=splits.val,
+        eps=threat.eps,
+        norm=threat.norm,
+        device=str(device) if team.size == 1 else device.type,
+        precision=runtime.precision,
+    )
+    plan = Plan(
+        config, facts, method, threat, model, runtime, team, splits.training, splits.validation
+    )
+    _check_sizes(plan, example)
+    if pretrained and not stored:
+        fine_tuning.start_head(model, splits.training, runtime, example.dtype)
+    return plan
+
+
+def _completed(config: Config, objects: Objects, source: Source, fresh: bool) -> Config:
+    """With what follows from the names alone."""
+    if fresh and objects.verdict_follows and not (config.test or source.has_test_split):
+        config = config.but(test=TEST_SHARE)
+    if objects.model is not None:
+        return with_run_resolved(config.but(model=None), source)
+    config = with_run_resolved(config, source)
+    from_scratch = fresh and not config.weights and in_catalogue(config.model or "")
+    return _with_usual_pipeline(config, source) if from_scratch else config
+
+
+def _augmentation(config: Config, source: Source, images: Images, light: bool) -> str:
+    name = config.augment or source.usual.get("augment") or usual_augmentation(images.shape, light)
+    choose("augmentation", name, AUGMENTATIONS)
+    if name == FROM_FILES and not source.own_framing:
+        raise InputError(f"{FROM_FILES} cuts from picture files. For arrays, use crop-flip.")
+    return name
+
+
+def _checked_model(
+    design: Design, splits: Splits, device: torch.device
+) -> tuple[nn.Module, Tensor, int]:
+    """The model on the device, two images that it takes, and its number of classes."""
+    images = splits.everything
+    model = design.for_training(
+        images.shape, len(images.class_names or ()) or int(images.labels.max()) + 1
+    )
+    dtype = models.parameter_type(model)
+    example = as_floats(splits.training.read(slice(2)), dtype).to(device)
+    classes = models.count_classes(model.to(device, dtype), example)
+    models.check_attackable(model, example)
+    splits.check(classes)
+    return model, example, classes
+
+
+def _of_model(config: Config, design: Design) -> dict[str, Any]:
+    name = config.model or FROM_PYTHON
+    return {"model": name, "activation": design.usual_activation, **dict(design.scaling)}
+
+
+def _of_method(config: Config, method: Method) -> dict[str, Any]:
+    return {
+        "method": method.name,
+        "epochs": None if config.minutes else method.epochs,
+        "batch_size": method.batch_size,
+        "lr": method.lr,
+        "parts": saved_parts(method),
+    }
+
+
+def _design(config: Config, objects: Objects, stored: Facts | None) -> Design | None:
+    model = config.model if objects.model is None else objects.model
+    if model is None:
+        return None
+    if stored and isinstance(model, str) and hubs.names_hub(model):
+        model = model.removesuffix(hubs.UNTRAINED) + hubs.UNTRAINED
+    return Design(
+        duplicate(model) if isinstance(model, nn.Module) else model,
+        None if stored else config.weights,
+        config.activation,
+        config.mean,
+        config.std,
+        objects.trust,
+        stored.blueprint if stored else None,
+    )
+
+
+def _numbered_as_the_head(images: Images, names: tuple[str, ...]) -> Images:
+    """Some of a model's own classes keep their outputs. Other classes take them over in order."""
+    if not images.class_names or not set(images.class_names) <= set(names):
+        return images
+    return relabelled(images, {name: number for number, name in enumerate(names)}, names)
+
+
+def _with_usual_pipeline(config: Config, source: Source) -> Config:
+    """What a named set prescribes for a network that is trained from scratch."""
+    usual = {key: source.usual.get(key) for key in ("mean", "std") if getattr(config, key) is None}
+    if config.phases is None and not config.image_size and "phases" in source.usual:
+        chosen = {"batch_size": None} if config.batch_size else {}
+        usual["phases"] = [phase | chosen for phase in source.usual["phases"]]
+    return config.but(**usual)
+
+
+def _check_objects_are_given(config: Config, objects: Objects) -> None:
+    for key in "model", "data", "val":
+        if getattr(config, key) == FROM_PYTHON and getattr(objects, key) is None:
+            raise InputError(f"This run's {key} was a Python object. Pass it again as {key}.")
+
+
+def _check_sizes(plan: Plan, example: Tensor) -> None:
+    """The system would kill a process that outgrows memory, and leave no advice behind."""
+    for start in {0.0, *(phase.start for phase in plan.config.phases or ())}:
+        phase, images = plan.phase(start), example
+        if phase.image_size:
+            images = Framing(size=phase.image_size).batch(example)
+            models.count_classes(plan.model, images)
+        if example.device.type != "cpu":
+            continue
+        count = min(phase.batch_size or 1, len(plan.training)) / plan.team.size
+        count = min(count, plan.config.micro_batch_size or count)
+        each = activation_bytes(plan.model, images, plan.runtime) * len(plan.method.views)
+        if each * count > (room := host_memory() / plan.team.on_this_machine):
+            raise InputError(
+                f"A batch needs about {each * count / 2**30:.0f} GiB, and there are "
+                f"{room / 2**30:.0f}. Set micro_batch_size to {max(2, int(room / each / 3))} or "
+                "less, which keeps the batch size, or lower image_size."
+            )
