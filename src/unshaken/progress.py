@@ -41,7 +41,10 @@ class Display:
         def advance(share: float) -> None:
             nonlocal last_shown
             now = time.monotonic()
-            if now - last_shown < (0.25 if live else SECONDS_BETWEEN_LOG_LINES) or share <= done:
+            if (
+                now - last_shown < (0.25 if live else SECONDS_BETWEEN_LOG_LINES)
+                or not done < share < 1
+            ):
                 return
             last_shown = now
             left = f"{duration((now - start) * (1 - share) / (share - done))} left"

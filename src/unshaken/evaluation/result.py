@@ -62,7 +62,7 @@ class Evaluation:
     Of several processes, only the first has them.
     """
     gallery: dict[str, Tensor] = field(repr=False)
-    """The first few broken images: their index, clean pixels and adversarial pixels."""
+    """A few broken images: their index, clean pixels and adversarial pixels."""
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but pixels, ready for JSON."""
@@ -109,7 +109,8 @@ class Tally:
 
     def add(self, outcome: Outcome) -> None:
         room = GALLERY_SIZE - sum(map(len, self._gallery["index"]))
-        shown = (outcome["broken_in"] > 0).nonzero().squeeze(1)[:room]
+        broken = (outcome["broken_in"] > 0).nonzero().squeeze(1)
+        shown = broken[:: max(1, len(broken) // GALLERY_SIZE)][:room]  # data may go class by class
         index, examples = shown + len(self.examples), outcome["examples"][shown]
         clean = as_floats(self.images.read(index), examples.dtype) if len(index) else examples
         for key, part in ("index", index), ("clean", clean.cpu()), ("adversarial", examples):

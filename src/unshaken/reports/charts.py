@@ -27,9 +27,7 @@ def verdict_charts(entries: Sequence[Entry]) -> Iterator[Chart]:
         known |= {point["eps"]: point["robust_accuracy"] for point in verdict["curve"]}
         curves.append(Line(name, [*known], [*known.values()], colour, "dotted"))
     if curves:
-        yield Chart(
-            "Robust accuracy against the budget (only the dots are measured)", "eps", curves
-        )
+        yield Chart("Robustness against the budget", "eps (only the dots are measured)", curves)
 
 
 def training_charts(entries: Sequence[Entry]) -> Iterator[Chart]:
@@ -48,11 +46,9 @@ def training_charts(entries: Sequence[Entry]) -> Iterator[Chart]:
     else:
         yield Chart("Clean accuracy on validation images", "epoch", each("val_clean_accuracy"))
     timed = each("val_robust_accuracy", "seconds")
-    yield Chart("Validation robustness (quick attack) against time", "seconds", timed)
+    yield Chart("Validation robustness against time", "seconds", timed)
     yield Chart("Training loss", "epoch", each("loss"), percent="")
-    yield Chart(
-        "True-class probability of training examples", "epoch", each("true_class_probability")
-    )
+    yield Chart("True-class probability in training", "epoch", each("true_class_probability"))
     if len(runs) == 1:
         yield loss_ranges("Training examples by their loss", runs[0][1].history, "share")
     else:

@@ -42,7 +42,7 @@ class Entry:
         return next((row for row in self.history if row["epoch"] == epoch), None)
 
     def gallery(self) -> Iterator[dict[str, Any]]:
-        """The first few broken images, as PNG bytes with their classes."""
+        """A few broken images, as PNG bytes with their classes."""
         if not (verdict := self.verdict):
             return
         names = verdict["data"]["class_names"] or []
