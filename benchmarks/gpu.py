@@ -1,6 +1,8 @@
 """ResNet-18 on CIFAR-10 at 8/255, on one GPU. Each result goes to the JSON file as it comes.
 
-The default parts are planned for ten minutes on an H100. `--parts nuat boundary` runs the others.
+The default parts are planned for ten minutes on an H100. The others are `recipes`, `nuat` and
+`boundary`.
+What could not be folded, compiled or recorded is said on stderr.
 `--model` and `--images` shrink it, to try the script itself on a CPU.
 """
 
@@ -19,6 +21,17 @@ from unshaken import models
 from unshaken.runtime import pick_device
 
 EPS, PEER_IMAGES, REFERENCE_IMAGES = 8 / 255, 12_800, 200
+LARGE = {"batch_size": 512, "activation": "silu", "augment": "crop-flip"}
+CONSISTENT = [
+    {"kind": "cross-entropy", "view": "clean"},
+    {"kind": "consistency", "distance": "kl", "weight": 6},
+]
+RECIPES = {
+    "as it is": {},
+    "large batches and SiLU": LARGE,
+    "and averaging": LARGE | {"method": unshaken.method("fast", averaging={})},
+    "and consistency": LARGE | {"method": unshaken.method("fast", averaging={}, loss=CONSISTENT)},
+}
 
 
 class Bench:
@@ -34,7 +47,7 @@ class Bench:
         return {key: getattr(result, key) for key in keys}
 
     def start(self):
-        """The same short job twice. The first compiles, into an empty cache."""
+        """The same short job twice in this process: with an empty cache, then a full one."""
         job = partial(self.train, epochs=1, limit=1280, val=100, accelerate="compile")
         cold = timed(job)[1]
         torch.compiler.reset()
@@ -63,15 +76,29 @@ class Bench:
         return rates
 
     def reference(self):
-        """`standard` beside the AutoAttack package, on the model of the part `fast`."""
-        judge = partial(unshaken.evaluate, self.model, self.test, eps=EPS, limit=REFERENCE_IMAGES)
-        ours, theirs = judge(), judge(suite="autoattack")
+        """`standard` beside the AutoAttack package itself, on the model of the part `fast`."""
+        from pyautoattack import AutoAttack
+
+        model = (self.model or self.train(epochs=5).model).to(self.device)
+        images, labels = (each[:REFERENCE_IMAGES].to(self.device) for each in self.test)
+        ours = unshaken.evaluate(model, (images, labels), eps=EPS)
+        attack = AutoAttack(model, norm="Linf", eps=EPS, seed=0, device=self.device)
+        (examples, _), seconds = timed(
+            attack.run_standard_evaluation, images, labels, batch_size=len(labels)
+        )
+        theirs = (model(examples).argmax(1) == labels).cpu()
         return {
             "ours": int(ours.robust.sum()),
-            "autoattack": int(theirs.robust.sum()),
-            "missed": int((ours.robust & ~theirs.robust).sum()),
-            "times_faster": theirs.seconds / ours.seconds,
+            "autoattack": int(theirs.sum()),
+            "missed": int((ours.robust & ~theirs).sum()),
+            "times_faster": seconds / ours.seconds,
         }
+
+    def recipes(self):
+        """Changes to `fast` that may suit a card, each for a third of the time."""
+        options = {"minutes": self.args.minutes / 3, "accelerate": "compile"}
+        runs = ((name, self.train(**options, **changes)) for name, changes in RECIPES.items())
+        return {name: self.verdict(run.model) for name, run in runs}
 
     def nuat(self):
         run, seconds = timed(self.train, method="nuat-wa")
@@ -91,6 +118,7 @@ def main():
         **{"parts": ["start", "fast", "at", "reference"], "model": "resnet18", "images": 50_000},
         **{"minutes": 3.0, "epochs": 20, "json": Path("runs/gpu.json")},
     )
+    torch.backends.cudnn.benchmark = True  # as the peers' users would set it
     args.json.parent.mkdir(parents=True, exist_ok=True)
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     results = {"card": card, "torch": torch.__version__, "model": args.model}

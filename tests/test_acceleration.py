@@ -15,7 +15,7 @@ from toys import Around, patterns, tiny_cnn, untimed
 import unshaken
 from unshaken import losses, models
 from unshaken.evaluation import pace, subject
-from unshaken.runtime import Runtime, hardware
+from unshaken.runtime import Runtime, compiling, hardware, replay
 from unshaken.runtime.folding import Folded, foldable
 from unshaken.training import acceleration
 from unshaken.training.presets import PRESETS
@@ -28,6 +28,7 @@ def accelerators(monkeypatch):
     """Makes the CPU take the GPU's path. Lists the accelerators that get made."""
     made, prepare = [], acceleration.Accelerator.prepare
     monkeypatch.setitem(acceleration.RECORDERS, "cpu", Tape)
+    monkeypatch.setenv("UNSHAKEN_DATA", "cache")
     monkeypatch.setattr(losses, "USES_SVD", ())
     monkeypatch.setattr(Runtime, "shortcuts", lambda _: nullcontext())
     monkeypatch.setattr(
@@ -108,15 +109,51 @@ def test_a_recording_that_goes_wrong_is_caught_and_leaves_no_trace(
     assert "a replayed step differs from the plain one by 100%" in capsys.readouterr().err
 
 
-def test_only_a_long_job_is_compiled_and_with_no_graph_break(accelerators, monkeypatch, capsys):
-    real_compile, graphs = torch.compile, []
+def test_a_wrong_learning_rate_in_a_replay_is_caught(accelerators, capsys, monkeypatch):
+    real = replay.Script.set_dials
+    monkeypatch.setattr(replay.Script, "set_dials", lambda self: real(self) or self.dials.mul_(2))
+    train(tiny_cnn().double(), "fast", epochs=1)
+    assert "a replayed step differs" in capsys.readouterr().err
 
-    def counting(graph, _):
+
+def test_a_python_value_that_a_recording_froze_is_caught_later(accelerators, capsys, monkeypatch):
+    scale = [1.0]
+    monkeypatch.setattr(replay, "USES_BEFORE_RECHECKING", 20)
+    model = Around(tiny_cnn(), after=lambda logits: logits * scale[0]).double().train()
+    options = {"method": "fbf", "eps": 0.1, "epochs": 2, "batch_size": 16, "val": VAL}
+    unshaken.train(model, DATA, **options, callbacks=lambda _: scale.insert(0, 0.3))
+    assert "a replayed step differs" in capsys.readouterr().err
+
+
+def test_a_model_that_replaces_its_buffers_is_left_alone(accelerators, capsys):
+    class Tracking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("level", torch.ones(()))
+
+        def forward(self, x):
+            self.level = 0.9 * self.level + 0.1 * x.detach().mean()
+            return x
+
+    model = nn.Sequential(Tracking(), tiny_cnn()).double()
+    assert_close(train(model, "fbf", epochs=1), train(model, "fbf", epochs=1, accelerate="never"))
+    assert "replaces its buffers" in capsys.readouterr().err
+
+
+def test_rounding_in_bfloat16_does_not_reject_a_right_fold(accelerators, capsys, monkeypatch):
+    monkeypatch.setitem(acceleration.RECORDERS, "cpu", lambda: None)
+    train("resnet18-x0.1", "fast", epochs=1, limit=16, precision="bfloat16")
+    assert accelerators[0].networks[0].folded and "Cannot" not in capsys.readouterr().err
+
+
+def test_only_a_long_job_is_compiled_and_with_no_graph_break(accelerators, monkeypatch, capsys):
+    graphs = []
+
+    def counting(graph, _, **__):
         graphs.append(graph)
         return graph.forward
 
-    monkeypatch.setattr(torch, "compile", lambda *a, **k: real_compile(*a, **k, fullgraph=True))
-    monkeypatch.setattr(acceleration, "COMPILER", counting)
+    monkeypatch.setattr(compiling, "BACKEND", counting)
     monkeypatch.setitem(acceleration.RECORDERS, "cpu", lambda: None)
     model = models.Standardised(
         models.build("wrn-10-1-x0.25", (3, 8, 8), 10), [0.5], [0.3]
@@ -135,7 +172,7 @@ def test_a_compiler_that_fails_or_miscompiles_is_dropped(accelerators, monkeypat
     assert_close(
         train(model, "fgsm", accelerate="compile"), train(model, "fgsm", accelerate="never")
     )
-    assert "Cannot compile this model (its gradient differs" in capsys.readouterr().err
+    assert "Cannot compile this model (its output differs" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -202,6 +239,9 @@ def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict
     assert torch.equal(result.robust, expected.robust)
     assert {size for size, _, searching in calls if searching} <= {2, 8, 16, 32, 64, 128}
     assert {kind for _, kind, searching in calls if searching} == {torch.bfloat16, torch.float32}
+    assert all(
+        kind == torch.float32 for size, kind, searching in calls if size > 8 and not searching
+    )
     broken = result.adversarial[~result.robust]
     assert (model(broken).argmax(1) != data[1][~result.robust]).all()
 
@@ -209,5 +249,5 @@ def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict
 def test_a_verdict_on_a_gpu_switches_tensor_float_off_and_on_again():
     convolutions = torch.backends.cudnn.conv
     with hardware.full_precision(torch.device("cuda")):
-        assert convolutions.fp32_precision == "ieee"
-    assert convolutions.fp32_precision == "tf32"
+        assert not torch.backends.cudnn.allow_tf32 and convolutions.fp32_precision != "tf32"
+    assert torch.backends.cudnn.allow_tf32 and convolutions.fp32_precision == "tf32"

@@ -1,7 +1,6 @@
 """The data sets that have a name."""
 
 import gzip
-import os
 import sys
 import zlib
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from unshaken.data.images import Images
 from unshaken.data.npz import npz_splits
 from unshaken.data.source import Source
 from unshaken.errors import InputError, first_line, listing, require
+from unshaken.runtime.cache import cache_folder
 
 HERE = Path(__file__).parent
 SAMPLE = HERE / "sample" / "fashion-mnist.npz"
@@ -29,11 +29,6 @@ GARMENTS = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
-
-
-def cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("UNSHAKEN_DATA") or Path(caches, "unshaken")).expanduser()
 
 
 class Extent(NamedTuple):

@@ -105,7 +105,7 @@ class Contest:
 
 def first_of_each(rows: Tensor, wanted: Tensor) -> Tensor:
     """Positions of wanted entries, one per distinct row. Writing two to one row would mix them."""
-    positions = wanted.nonzero().squeeze(1)
+    device, rows, positions = rows.device, rows.cpu(), wanted.nonzero().squeeze(1).cpu()
     first = rows.new_full((int(rows.max()) + 1,), len(rows))
-    first.scatter_reduce_(0, rows[positions], positions, "amin")
-    return first[first < len(rows)]
+    first.scatter_reduce_(0, rows[positions], positions, "amin")  # which Apple's GPUs lack
+    return first[first < len(rows)].to(device)

@@ -16,7 +16,7 @@ class Pace:
     fixed_shapes: bool
     """Pad batches to a few sizes, because the device plans its kernels anew for each shape."""
     opens_roughly: bool
-    """Run the race's first heats in bfloat16. Later heats, and every verdict, are in float32."""
+    """Take the gradients of the race's first heats in bfloat16. All else is in float32."""
 
     def batch_size(self, image: Tensor, passes_each: int) -> int:
         """A multiple of the nuclear attack's group for small images, and modest for large ones."""
@@ -38,4 +38,4 @@ ON_GPU = Pace(10_000, 2**22, 1024, fixed_shapes=True, opens_roughly=True)
 
 
 def pace_on(device: torch.device) -> Pace:
-    return ON_CPU if device.type == "cpu" else ON_GPU
+    return ON_GPU if device.type == "cuda" else ON_CPU

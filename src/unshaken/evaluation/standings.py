@@ -10,7 +10,7 @@ from torch import Tensor
 from unshaken import losses
 from unshaken.attacks import rules, square
 from unshaken.attacks.blur import blurred
-from unshaken.attacks.gradient import ascend, backprop
+from unshaken.attacks.gradient import Model, ascend, backprop
 from unshaken.attacks.scout import Scout
 from unshaken.evaluation.contest import Contest, first_of_each
 from unshaken.threat import Region
@@ -90,7 +90,8 @@ class Standings:
         sizes = [size * (1 + math.cos(math.pi * t / steps)) / 2 for t in range(steps)]
         for batch, region, runner in self._batches(images):
             objective = partial(_target_lead, targets[batch], runner.labels)
-            slope = blurred(backprop(runner, objective), region, steps, blur)
+            model: Model = self.contest.subject if self.contest.subject.is_rough else runner
+            slope = blurred(backprop(model, objective), region, steps, blur)
             rule = rules.heavy_ball(region, sizes, MOMENTUM)
             runner.look(ascend(slope, rule, start(region, images[batch]), steps))
 

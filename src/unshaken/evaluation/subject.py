@@ -62,6 +62,8 @@ class Subject:
         """For a random model, how far a margin may be off."""
         self.blind = False
         """No repair gave it a gradient."""
+        self.is_rough = False
+        """Its passes with a gradient give logits that are too coarse to keep."""
         self._runtime = Runtime(probe.device)
         self._repair, self._reading, self._scale = Repair.NONE, Reading(), 1.0
         varied = torch.cat([probe, threat.around(probe).corner()])
@@ -76,12 +78,12 @@ class Subject:
 
     @contextmanager
     def roughly(self) -> Iterator[None]:
-        """Let the attacks in the block see the model in bfloat16, where that is safe and quick."""
-        exact, self._runtime = self._runtime, replace(self._runtime, bfloat16=self._rough)
+        """Compute gradients in bfloat16 during the block, where that is safe and quick."""
+        self.is_rough = self._rough
         try:
             yield
         finally:
-            self._runtime = exact
+            self.is_rough = False
 
     @property
     def may_saturate(self) -> bool:
@@ -97,7 +99,8 @@ class Subject:
             images = images.clone()  # for the hook; a view would lose a grey image's layout
             images.register_hook(self._watch_gradient)
         draws = SEARCH_DRAWS if self.margin_noise else 1
-        with self._runtime.precision_scope(), self._runtime.shortcuts():
+        runtime = replace(self._runtime, bfloat16=self.is_rough and images.requires_grad)
+        with runtime.precision_scope(), runtime.shortcuts():
             logits = _mean([self._run(images)[1] for _ in range(draws)])
         if logits.requires_grad:
             mend(logits, self._repair)
@@ -110,7 +113,8 @@ class Subject:
         predictions, all_logits = [], []
         for batch in images.split(self.batch_size):
             draws = range(VERDICT_DRAWS if self.margin_noise else 1)
-            passes = [self._run(at_least_two(batch).contiguous()) for _ in draws]
+            padded = self.pace.padded(at_least_two(batch), self.batch_size).contiguous()
+            passes = [self._run(padded) for _ in draws]
             logits = _mean([logits for _, logits in passes])[: len(batch)]
             top, classes = (logits if self.margin_noise else passes[0][0][: len(batch)]).max(1)
             predictions.append(classes.masked_fill(top.isnan(), -1))

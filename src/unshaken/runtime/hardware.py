@@ -42,15 +42,30 @@ def has_bfloat16(device: torch.device) -> bool:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Left alone, a GPU's float32 convolutions round their inputs to ten bits."""
-    kinds: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
-    before = [(kind, kind.fp32_precision) for kind in kinds] if device.type == "cuda" else []
+    backends: Any = torch.backends
+    switches: list[tuple[Any, str, object]]
+    # PyTorch has two sets of switches, and the older raises once the newer has been used.
     try:
-        for kind, _ in before:
-            kind.fp32_precision = "ieee"
+        switches = [
+            (backends.cudnn, "allow_tf32", False),
+            (backends.cuda.matmul, "allow_tf32", False),
+        ]
+        before = [getattr(owner, name) for owner, name, _ in switches]
+    except RuntimeError:
+        switches = [
+            (kind, "fp32_precision", "ieee") for kind in (backends.cudnn.conv, backends.cuda.matmul)
+        ]
+        before = [getattr(owner, name) for owner, name, _ in switches]
+    changed = [
+        (*switch, old) for switch, old in zip(switches, before, strict=True) if old != switch[2]
+    ]
+    try:
+        for owner, name, exact, _ in changed if device.type == "cuda" else ():
+            setattr(owner, name, exact)
         yield
     finally:
-        for kind, setting in before:
-            kind.fp32_precision = setting
+        for owner, name, _, old in changed if device.type == "cuda" else ():
+            setattr(owner, name, old)
 
 
 def on_this_machine(device: str, precision: str) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
             torch.autocast(device.type, enabled=False),
         ):
             yield

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unshaken.runtime.isolation import random_state, set_random_state
 
@@ -16,9 +16,14 @@ class Snapshot:
         self._kept = {id(tensor): (tensor, tensor.detach().clone()) for tensor in state()}
 
     @torch.no_grad()
-    def change(self) -> list[Tensor]:
-        floats = (pair for pair in self._kept.values() if pair[0].is_floating_point())
-        return [(now - before).nan_to_num_(0, 0, 0) for now, before in floats]
+    def changes(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Of the weights, and of all else. Together, the others would drown the weights' out."""
+        weights, others = list[Tensor](), list[Tensor]()
+        for now, before in self._kept.values():
+            if now.is_floating_point():
+                change = (now - before).nan_to_num_(0, 0, 0)
+                (weights if isinstance(now, nn.Parameter) else others).append(change)
+        return weights, others
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -31,13 +36,17 @@ class Snapshot:
         set_random_state(self._random, self._device)
 
 
+def gap(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Their distance as two long vectors, in lengths of the second."""
+    errors = [ours.float() - theirs.float() for ours, theirs in zip(found, expected, strict=True)]
+    error, size = (
+        sum(float(t.float().norm()) ** 2 for t in each) ** 0.5 for each in (errors, expected)
+    )
+    return error / max(size, 1e-30)
+
+
 def check_alike(
     found: Sequence[Tensor], expected: Sequence[Tensor], what: str, tolerance: float
 ) -> None:
-    """As one long vector. Rounding alone flips some of an attack's signs, so nothing is exact."""
-    gaps = [ours.float() - theirs.float() for ours, theirs in zip(found, expected, strict=True)]
-    gap, size = (
-        sum(float(t.float().norm()) ** 2 for t in each) ** 0.5 for each in (gaps, expected)
-    )
-    if not gap <= tolerance * size:
-        raise RuntimeError(f"{what} differs from the plain one by {gap / max(size, 1e-30):.0%}")
+    if not (share := gap(found, expected)) <= tolerance:
+        raise RuntimeError(f"{what} differs from the plain one by {share:.0%}")

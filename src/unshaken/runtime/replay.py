@@ -4,21 +4,23 @@ A recording freezes every Python value that the step read. So the step reads wha
 a `Script`: a number becomes a dial on the device, and a branch becomes a condition for replaying.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from unshaken.runtime.rehearsal import Snapshot, check_alike
+from unshaken.runtime.rehearsal import Snapshot, check_alike, gap
 
 T = TypeVar("T")
 Scalar = float | Tensor
 
 MOST_DIALS = 256
 USES_BEFORE_RECORDING = 3  # lazily made state must exist by then, and a rare step is not worth it
+USES_BEFORE_RECHECKING = 64  # by then, a Python value that the recording froze has moved on
+TOLERANCE = 0.1
 
 
 @dataclass
@@ -55,30 +57,6 @@ class Recorder(Protocol):
         """The work's outputs, and a function that computes them again in the same memory."""
 
 
-class CudaGraphs:
-    def __init__(self) -> None:
-        # The graphs never run at once, and their outputs are read at once, so they share memory.
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-
-    @contextmanager
-    def rehearsing(self) -> Iterator[None]:
-        """Libraries set up each stream on its first use, which they cannot do while recording."""
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            yield
-        torch.cuda.synchronize()
-
-    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        graph = torch.cuda.CUDAGraph()
-        # The outer block restores the stream even if ending a failed recording raises.
-        with (
-            torch.cuda.stream(self._stream),
-            torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
-        ):
-            outputs = work()
-        return outputs, graph.replay
-
-
 @dataclass
 class _Variant(Generic[T]):
     shapes: list[torch.Size]
@@ -110,20 +88,43 @@ class Replayer(Generic[T]):
             self._variants.append(variant := _Variant(shapes, Script()))
             return self._step(variant.script, *inputs)
         variant.uses += 1
-        if self._recorder and not variant.replay and variant.uses >= USES_BEFORE_RECORDING:
-            self._try_recording(variant, self._recorder, inputs)
+        if self._recorder and variant.uses in (USES_BEFORE_RECORDING, USES_BEFORE_RECHECKING):
+            self._prove(variant, self._recorder, inputs)
         if variant.replay is None:
             return self._step(Script(), *inputs)
         self.replays += 1
         return variant.replay(inputs)
 
-    def _try_recording(
-        self, variant: _Variant[T], recorder: Recorder, inputs: Sequence[Tensor]
-    ) -> None:
-        """Keeps the recording only if it does what the plain step does. Changes no state."""
-        before = Snapshot(self._state, inputs[0].device)
+    def _prove(self, variant: _Variant[T], recorder: Recorder, inputs: Sequence[Tensor]) -> None:
+        """Record if need be, and go on only if a replay does what a plain step does."""
+        before, plain = Snapshot(self._state, inputs[0].device), []
+        try:
+            for _ in range(2):  # some kernels add in any order, so even plain steps differ
+                with recorder.rehearsing():
+                    self._step(Script(), *inputs)
+                plain.append(before.changes())
+                before.restore()
+            variant.replay = variant.replay or self._recorded(recorder, inputs)
+            before.restore()
+            variant.replay(inputs)
+            for found, expected, again in zip(before.changes(), *plain, strict=True):
+                check_alike(
+                    found, expected, "a replayed step", TOLERANCE + 1.5 * gap(again, expected)
+                )
+        except Exception as error:  # whatever a model does that cannot be recorded
+            for each in self._variants:
+                each.replay = None
+            self._recorder = None
+            self._on_failure(error)
+        finally:
+            before.restore()
+
+    def _recorded(
+        self, recorder: Recorder, inputs: Sequence[Tensor]
+    ) -> Callable[[Sequence[Tensor]], T]:
         script = Script(torch.zeros(MOST_DIALS, dtype=inputs[0].dtype, device=inputs[0].device))
         slots = [tensor.clone() for tensor in inputs]
+        outputs, run_again = recorder.record(lambda: self._step(script, *slots))
 
         def replay(given: Sequence[Tensor]) -> T:
             for slot, tensor in zip(slots, given, strict=True):
@@ -132,18 +133,4 @@ class Replayer(Generic[T]):
             run_again()
             return outputs
 
-        try:
-            with recorder.rehearsing():
-                self._step(Script(), *inputs)
-            expected = before.change()
-            before.restore()
-            outputs, run_again = recorder.record(lambda: self._step(script, *slots))
-            before.restore()
-            replay(inputs)
-            check_alike(before.change(), expected, "a replayed step", tolerance=0.2)
-            variant.replay = replay
-        except Exception as error:  # whatever a model does that cannot be recorded
-            self._recorder = None
-            self._on_failure(error)
-        finally:
-            before.restore()
+        return replay

@@ -3,34 +3,31 @@
 Each of them wraps `Trainer.descend`, is first checked against it, and is dropped if it fails.
 """
 
-import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from unshaken.data.named import cache_folder
 from unshaken.errors import first_line
 from unshaken.progress import Display
-from unshaken.runtime import ALONE, Share
+from unshaken.runtime import ALONE, Network, Share, compiling, duplicate, isolated
+from unshaken.runtime.cuda_graphs import CudaGraphs
 from unshaken.runtime.folding import Folded, foldable
 from unshaken.runtime.rehearsal import Snapshot, check_alike
-from unshaken.runtime.replay import CudaGraphs, Recorder, Replayer, Script
+from unshaken.runtime.replay import Recorder, Replayer, Script
 from unshaken.training.batches import Batch
 from unshaken.training.parts import Custom, Hybrid
 from unshaken.training.trainer import Descent, Trainer
 
 RECORDERS: dict[str, Callable[[], Recorder]] = {"cuda": CudaGraphs}
 """By the type of device that is accelerated."""
-COMPILER = "inductor"
 SECONDS_WORTH_COMPILING = 150  # of plain steps: a cold compilation may take a minute
-ROOM_FOR_GRAPHS = 0.4  # of the card, since recorded steps keep memory apart from plain ones
-# Another rounding, or other dropout, moves a gradient this far. A fault moves it by its own length.
-TOLERANCE = 0.6
+# In bfloat16, rounding alone moves a deep network's gradients by up to a third of their length.
+TOLERANCES = {"output": 0.1, "input gradient": 0.4, "training output": 0.2, "weight gradient": 0.7}
 
 
 class Accelerator:
@@ -39,34 +36,46 @@ class Accelerator:
         self.networks = [trainer.network, *(each.network for each in trainer.averages.values())]
         self.device = trainer.network.runtime.device
         self.replayer: Replayer[Descent] | None = None
-        self._compiled_shape: torch.Size | None = None
+        self._shapes: set[torch.Size | None] = set()
+        """Those that have come twice in a row. A short last batch is not worth compiling for."""
+        self._last_shape: torch.Size | None = None
 
     def prepare(self, batch: Batch, always_compile: bool, seconds: float | None) -> None:
         """Rehearse on `batch`, which leaves no trace. `seconds` is the time left, if it is set."""
         trainer, clock = self.trainer, self.trainer.clock
-        self._rehearse(batch)
-        start, expected = time.perf_counter(), self._rehearse(batch)
-        seconds = seconds or (time.perf_counter() - start) * (clock.total_steps - clock.step)
+        self._shapes.add(batch.images.shape)
+        if not self._keeps_its_buffers(batch):
+            return self.display.say(
+                "The model replaces its buffers as it runs, so steps are plain."
+            )
+        step_seconds, draws_on_host = self._trial_step(batch)
+        expected = self._passes(batch)
         ways: dict[str, Callable[[], None]] = {
             "fold BatchNorm in": partial(self._fold, batch.images[:2])
         }
-        if always_compile or seconds > SECONDS_WORTH_COMPILING:
-            ways["compile"] = partial(self._compile, batch.images.shape)
+        if (
+            always_compile
+            or (seconds or step_seconds * (clock.total_steps - clock.step))
+            > SECONDS_WORTH_COMPILING
+        ):
+            ways["compile"] = self._compile
         for name, way in ways.items():
             kept = [(network.folded, network.compiler) for network in self.networks]
             try:
                 way()
-                check_alike(self._rehearse(batch), expected, "its gradient", TOLERANCE)
+                for what, found in self._passes(batch).items():
+                    check_alike(found, expected[what], f"its {what}", TOLERANCES[what])
             except Exception as error:  # whatever a model does that these cannot follow
                 for network, settings in zip(self.networks, kept, strict=True):
                     network.folded, network.compiler = settings
                 self._give_up(name, error)
-        if reason := self._against_recording():
+        if reason := self._against_recording(draws_on_host):
             self.display.say(f"Steps are not replayed from a graph, because {reason}.")
         else:
             recorder, failed = RECORDERS[self.device.type](), partial(self._give_up, "record")
             self.replayer = Replayer(self._scripted, trainer.tensors, recorder, failed)
         trainer.accelerator = self
+        return None
 
     def __call__(
         self, images: Tensor, labels: Tensor, index: Tensor | None, share: Share
@@ -91,29 +100,59 @@ class Accelerator:
 
     @contextmanager
     def _accelerating(self, images: Tensor) -> Iterator[None]:
-        """A short last batch is not worth compiling for."""
-        compiled = images.shape == self._compiled_shape
+        self._shapes |= {images.shape} & {self._last_shape}
+        self._last_shape = images.shape
+        compiled = images.shape in self._shapes and self.trainer.network.compiler is not None
         with ExitStack() as stack:
             stack.enter_context(_tuning_convolutions())
             if compiled:
-                stack.enter_context(_lasting_cache())
-                # Each kind of pass of each model counts against this limit, for the whole process.
-                stack.enter_context(torch._dynamo.config.patch(recompile_limit=256))
+                stack.enter_context(compiling.context())
             for network in self.networks:
                 stack.enter_context(network.accelerated(compiled))
             yield
 
-    def _rehearse(self, batch: Batch) -> list[Tensor]:
-        """One step's gradients, at the full budget. Alone, so that a failure holds nobody up."""
-        trainer, before = self.trainer, Snapshot(self.trainer.tensors, self.device)
-        share = ALONE.share_of(len(batch.labels))
+    @contextmanager
+    def _trial(self, batch: Batch) -> Iterator[None]:
+        before = Snapshot(self.trainer.tensors, self.device)
         try:
             with self._accelerating(batch.images):
-                trainer.descend(*batch[:3], share, rehearsal=True)
-            weights = trainer.network.module.parameters()
-            return [weight.grad.cpu() for weight in weights if weight.grad is not None]
+                yield
         finally:
             before.restore()
+
+    def _keeps_its_buffers(self, batch: Batch) -> bool:
+        """A twin, a recording and a snapshot all know each tensor by its address."""
+        network = Network(duplicate(self.trainer.network.module), self.trainer.network.runtime)
+        before = list(network.module.buffers())
+        with isolated(0, self.device), torch.no_grad():
+            network.training(batch.images)
+        return [*map(id, network.module.buffers())] == [*map(id, before)]
+
+    def _trial_step(self, batch: Batch) -> tuple[float, bool]:
+        """A plain step's seconds, and whether it draws random numbers on the host."""
+        share = ALONE.share_of(len(batch.labels))  # so that a failure holds no other process up
+        for _ in range(2):  # the first chooses kernels
+            with self._trial(batch):
+                batch.images.sum().item()  # waits for the device
+                start, chance = time.perf_counter(), torch.get_rng_state()
+                self.trainer.descend(*batch[:3], share, rehearsal=True)[0].item()
+                seconds, drew = (
+                    time.perf_counter() - start,
+                    not torch.equal(chance, torch.get_rng_state()),
+                )
+        return seconds, drew and self.device.type != "cpu"
+
+    def _passes(self, batch: Batch) -> dict[str, list[Tensor]]:
+        """On fixed images. Whole steps would not compare: rounding flips an attack's signs."""
+        network, images = self.trainer.network, batch.images.clone().requires_grad_()
+        weights = [weight for weight in network.module.parameters() if weight.requires_grad]
+        with self._trial(batch):
+            attacked = network.evaluating(images)
+            slope = torch.autograd.grad(F.cross_entropy(attacked, batch.labels), images)
+            loss = F.cross_entropy(trained := network.training(batch.images), batch.labels)
+            gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+        outcomes = [attacked.detach()], [*slope], [trained.detach()], [*gradients]
+        return dict(zip(TOLERANCES, outcomes, strict=True))
 
     def _fold(self, example: Tensor) -> None:
         pairs = foldable(self.trainer.network.module, example)
@@ -121,15 +160,12 @@ class Accelerator:
             dtype = torch.bfloat16 if network.runtime.bfloat16 else None
             network.folded = Folded(network.module, pairs, dtype)
 
-    def _compile(self, shape: torch.Size) -> None:
+    def _compile(self) -> None:
         self.display.say("Compiling the model. The result is kept for later runs.")
-        self._compiled_shape = shape
         for network in self.networks:
-            network.compiler = torch.compile(
-                network.runtime.forward, backend=COMPILER, dynamic=False
-            )
+            network.compiler = compiling.compiled(network.runtime.forward)
 
-    def _against_recording(self) -> str | None:
+    def _against_recording(self, draws_on_host: bool) -> str | None:
         method = self.trainer.method
         if self.trainer.team.size > 1:
             return "several processes share them"
@@ -137,10 +173,7 @@ class Accelerator:
             return "the hybrid attack chooses its passes by each batch's loss"
         if any(isinstance(term, Custom) for term in method.loss):
             return "a loss term is your own Python code"
-        if self.device.type == "cuda":
-            used, (_, total) = torch.cuda.max_memory_allocated(), torch.cuda.mem_get_info()
-            return "there is too little memory to spare" if used > ROOM_FOR_GRAPHS * total else None
-        return None
+        return "the model draws random numbers on the host" if draws_on_host else None
 
     def _give_up(self, what: str, error: Exception) -> None:
         self.display.say(f"Cannot {what} this model ({first_line(error)}). Going on without.")
@@ -154,16 +187,3 @@ def _tuning_convolutions() -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.benchmark = before
-
-
-@contextmanager
-def _lasting_cache() -> Iterator[None]:
-    """PyTorch's own place is in the temporary folder, which a restart empties."""
-    before = os.environ.get(key := "TORCHINDUCTOR_CACHE_DIR")
-    if before is None or before.startswith(os.path.join(tempfile.gettempdir(), "torchinductor_")):  # noqa: PTH118
-        os.environ[key] = str(cache_folder() / "compiled")
-    try:
-        yield
-    finally:
-        os.environ.pop(key, None)
-        os.environ.update({} if before is None else {key: before})

@@ -110,6 +110,7 @@ class Loop:
         if folder and self.plan.config.tensorboard and self.team.leads:
             self._charts = stack.enter_context(tensorboard(folder.path, self.record.history))
         self._accelerate()
+        stack.callback(setattr, self.trainer, "accelerator", None)  # which frees its graphs
         if isinstance(clock, Countdown):
             clock.run_until(self._deadline(), done or 0.0)
 

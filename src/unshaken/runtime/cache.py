@@ -1,0 +1,9 @@
+"""Where downloads and compiled code are kept."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("UNSHAKEN_DATA") or Path(caches, "unshaken")).expanduser()

@@ -1,0 +1,66 @@
+"""The recorder of CUDA cards."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+ROOM = 0.4  # of the card for one step, since recorded steps keep their memory apart from plain ones
+
+
+class CudaGraphs:
+    def __init__(self) -> None:
+        # The graphs never run at once, and their outputs are read at once, so they share memory.
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        # Destroying one would free cuBLAS's workspace under the others, so even rejects are kept.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Libraries set up each stream on its first use, which they cannot do while recording.
+
+        A read from the device fails here, where that does no harm, and not during the recording.
+        """
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        before = torch.cuda.get_sync_debug_mode()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                torch.cuda.set_sync_debug_mode("error")
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+            torch.cuda.synchronize()
+        if not self._graphs and torch.cuda.memory_reserved() > ROOM * torch.cuda.mem_get_info()[1]:
+            raise RuntimeError("there is too little memory to spare")
+
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        try:
+            return self._capture(work, self._pool)
+        except Exception as error:
+            with suppress(RuntimeError):  # in older releases, only this frees the generator again
+                self._capture(lambda: torch.rand(1, device="cuda"), torch.cuda.graph_pool_handle())
+            raise error.__context__ or error from None
+
+    def _capture(self, work: Callable[[], T], pool: Any) -> tuple[T, Callable[[], None]]:
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        collecting = gc.isenabled()
+        gc.collect()
+        gc.disable()  # an earlier run's graph may not be destroyed during a recording
+        try:
+            # The outer block restores the stream even if ending a failed recording raises.
+            with (
+                torch.cuda.stream(self._stream),
+                torch.cuda.graph(graph, pool, self._stream, "thread_local"),
+            ):
+                outputs = work()
+        finally:
+            if collecting:
+                gc.enable()
+        return outputs, graph.replay
