@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -108,9 +109,7 @@ class Tally:
         self._survivors = torch.zeros(len(threats), dtype=torch.long)
 
     def add(self, outcome: Outcome) -> None:
-        room = GALLERY_SIZE - sum(map(len, self._gallery["index"]))
-        broken = (outcome["broken_in"] > 0).nonzero().squeeze(1)
-        shown = broken[:: max(1, len(broken) // GALLERY_SIZE)][:room]  # data may go class by class
+        shown = torch.tensor([*self._for_the_gallery(outcome)], dtype=torch.long)
         index, examples = shown + len(self.examples), outcome["examples"][shown]
         clean = as_floats(self.images.read(index), examples.dtype) if len(index) else examples
         for key, part in ("index", index), ("clean", clean.cpu()), ("adversarial", examples):
@@ -126,6 +125,14 @@ class Tally:
             self._stages[stage["name"]] = stage | sums
         self._survivors += torch.tensor(outcome["survivors"])
         self.findings += outcome["findings"]
+
+    def _for_the_gallery(self, outcome: Outcome) -> Iterator[int]:
+        """Spread over the data, which may go class by class: one for each eighth of it."""
+        shown = sum(map(len, self._gallery["index"]))
+        for row in (outcome["broken_in"] > 0).nonzero().squeeze(1).tolist():
+            if shown <= (len(self.examples) + row) * GALLERY_SIZE // len(self.images):
+                shown += 1
+                yield row
 
     @property
     def passes(self) -> int:

@@ -206,7 +206,7 @@ class Design:
             return catalogue.build(self.name, shape, classes or 2, str(self.usual_activation))
         with hubs.consulting(self.name) as (hub, name):
             download = self.pretrained and not self.weights
-            return hub.build(name, shape, classes, download, self.blueprint).eval()
+            return hub.build(name, hubs.Order(shape, classes, download, self.blueprint)).eval()
 
     def _standardised(self, network: nn.Module, shape: Shape) -> nn.Module:
         mean, std = self.scaling.mean, self.scaling.std

@@ -1,0 +1,41 @@
+"""Pretrained networks, named as timm:NAME, torchvision:NAME or hf:NAME."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+
+from unshaken.errors import InputError, first_line, require
+from unshaken.models.hubs.base import UNTRAINED, Blueprint, Card, Hub, Order
+from unshaken.models.hubs.from_hugging_face import HuggingFace
+from unshaken.models.hubs.from_timm import Timm
+from unshaken.models.hubs.from_torchvision import Torchvision
+
+__all__ = ["UNTRAINED", "Blueprint", "Card", "Order", "consulting", "names_hub"]
+
+HUBS: dict[str, tuple[Hub, str]] = {
+    "timm": (Timm(), "timm"),
+    "torchvision": (Torchvision(), "torchvision"),
+    "hf": (HuggingFace(), "transformers"),
+}
+
+
+def names_hub(name: str) -> bool:
+    return ":" in name and name.partition(":")[0] in HUBS
+
+
+@contextmanager
+def consulting(name: str) -> Iterator[tuple[Hub, str]]:
+    """The hub and its own name for the network. Any failure in the block is explained."""
+    prefix, _, rest = name.partition(":")
+    hub, package = HUBS[prefix]
+    require(package, prefix)
+    try:
+        with redirect_stdout(sys.stderr):  # stdout is for results
+            yield hub, rest
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each library has its own errors for a bad name or no connection
+        raise InputError(
+            f"Could not get {name} ({first_line(error)}). Check the name and the connection. "
+            f"Without one, pass a weights file too, or write {name}{UNTRAINED}."
+        ) from None

@@ -1,0 +1,39 @@
+"""What every hub offers."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import nn
+
+from unshaken.models.intake import Intake
+from unshaken.models.layers import Shape
+
+UNTRAINED = ".untrained"
+
+Blueprint = dict[str, Any]
+"""What rebuilds a network without a connection, where its name is not enough."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the publisher says about a network's input and output."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    intake: Intake
+    blueprint: Blueprint | None = None
+
+
+@dataclass(frozen=True)
+class Order:
+    shape: Shape
+    classes: int | None
+    """If this differs from the network's own count, it gets a new head."""
+    trained: bool
+    blueprint: Blueprint | None
+
+
+class Hub(Protocol):
+    def card(self, name: str) -> Card: ...
+
+    def build(self, name: str, order: Order) -> nn.Module: ...

@@ -1,0 +1,51 @@
+"""torchvision:NAME."""
+
+from typing import Any
+
+from torch import nn
+
+from unshaken.data import Framing
+from unshaken.errors import unknown
+from unshaken.models.hubs.base import UNTRAINED, Card, Order
+from unshaken.models.intake import Intake
+from unshaken.models.weights import without_other_head
+
+
+class Torchvision:
+    def card(self, name: str) -> Card:
+        weights = self._weights(name)
+        steps = weights.transforms()
+        framing = Framing(
+            size=steps.crop_size[0],
+            channels=3,
+            kept=steps.crop_size[0] / steps.resize_size[0],
+            interpolation=steps.interpolation.value,
+        )
+        intake = Intake(framing=framing, class_names=weights.meta["categories"], synonyms=True)
+        return Card(tuple(steps.mean), tuple(steps.std), intake)
+
+    def build(self, name: str, order: Order) -> nn.Module:
+        from torchvision.models import get_model
+
+        weights, network = self._weights(name), name.partition(".")[0]
+        options: dict[str, Any] = {"num_classes": order.classes or len(weights.meta["categories"])}
+        if network.startswith("vit_"):
+            options["image_size"] = order.shape[1]
+        if network in ("googlenet", "inception_v3"):  # as get_model sets them for trained weights
+            options |= {"transform_input": True, "init_weights": not order.trained}
+        model = get_model(network, **options)
+        if order.trained:
+            state = weights.get_state_dict(check_hash=True, weights_only=True)
+            model.load_state_dict(without_other_head(state, model, options["num_classes"]))
+        return model
+
+    def _weights(self, name: str) -> Any:
+        from torchvision import models
+
+        network, _, tag = name.removesuffix(UNTRAINED).partition(".")
+        if network not in (classifiers := models.list_models(models)):
+            raise unknown("torchvision model", network, classifiers)
+        choices = models.get_model_weights(network).__members__
+        if (tag := tag.upper() or "DEFAULT") not in choices:
+            raise unknown(f"weights for {network}:", tag, choices)
+        return choices[tag]
