@@ -1,12 +1,15 @@
 """Two one-thread processes against one, on the same global batch, and the bytes that a step sends.
 
-Times are of whole epochs after the first, with validation and checkpoints.
+Times are of whole epochs after the first, with validation and checkpoints. "Ceiling" is what two
+unrelated one-process jobs get done side by side: two cores may share more than their memory.
 """
 
 import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from common import arguments, table
@@ -18,6 +21,8 @@ from unshaken.runtime import Share, Team
 
 CASES = {
     "at, small-cnn": "--method at --limit 2560 --val 256",
+    "at, small-cnn, float32, batch 512": "--method at --limit 1536 --val 128 --batch-size 512 "
+    "--precision float32",
     "nuat-wa, resnet18-x0.25": "--method nuat-wa --model resnet18-x0.25 --limit 512 --val 64",
     "fast, small-cnn": "--method fast --limit 10240 --val 256",
 }
@@ -26,16 +31,16 @@ CASES = {
 def seconds_per_epoch(data, flags, devices):
     with tempfile.TemporaryDirectory() as folder:
         line = [sys.executable, "-m", "unshaken", "train", "--data", data, *flags.split()]
-        line += ["--eps", "8/255", "--epochs", "4", "--devices", str(devices), "--out", folder]
+        line += ["--eps", "8/255", "--epochs", "3", "--devices", str(devices), "--out", folder]
         # Only training is timed, so the verdict on 10,000 test images is not waited for.
         with subprocess.Popen(
             line, env=os.environ | {"OMP_NUM_THREADS": "1"}, stderr=subprocess.PIPE, text=True
         ) as process:
-            next(text for text in process.stderr if text.startswith("epoch   4"))
+            next(text for text in process.stderr if text.startswith("epoch   3"))
             process.terminate()
             process.communicate()
         first, *_, last = RunFolder(folder).history()
-    return (last["seconds"] - first["seconds"]) / 3
+    return (last["seconds"] - first["seconds"]) / 2
 
 
 def bytes_per_step(method):
@@ -57,10 +62,13 @@ def bytes_per_step(method):
 
 def main():
     args = arguments(__doc__, cases=list(CASES))
-    row = table("Case", "One process, s an epoch", "Two", "Speed-up")
+    row = table("Case", "One process, s an epoch", "Two", "Speed-up", "Ceiling")
     for case in args.cases:
-        one, two = (seconds_per_epoch(args.data / "cifar10.npz", CASES[case], n) for n in (1, 2))
-        row(case, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}")
+        epoch = partial(seconds_per_epoch, args.data / "cifar10.npz", CASES[case])
+        one, two = epoch(1), epoch(2)
+        with ThreadPoolExecutor(2) as jobs:
+            ceiling = sum(one / seconds for seconds in jobs.map(epoch, (1, 1)))
+        row(case, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}", f"{ceiling:.2f}")
     print()
     row = table("Method", "MB a step, ResNet-50")
     for method in "fast", "at", "nuat-wa", "at-awp", "mlcat-wp":

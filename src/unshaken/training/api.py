@@ -14,7 +14,7 @@ from unshaken.errors import InputError, require
 from unshaken.progress import Display
 from unshaken.runs import Config, RunFolder, load
 from unshaken.runs.loading import built_in_model
-from unshaken.runtime import Team, isolated, join_team, reusing_memory
+from unshaken.runtime import Runtime, Team, isolated, join_team, reusing_memory
 from unshaken.runtime.hardware import on_this_machine
 from unshaken.runtime.memory import advising_on_memory
 from unshaken.training.claiming import Claim
@@ -158,7 +158,8 @@ def train_from(
             loop = Loop(plan, display, start, callbacks)
         folder = team.led(lambda: stack.enter_context(claim.held(plan))) if claim else None
         if folder and team.led(lambda: folder.facts().finished):
-            return _finished(folder, plan.model, objects.trust)
+            # In the plain layout, as a run delivers it: the other rounds differently.
+            return _finished(folder, Runtime(device).arrange(plan.model), objects.trust)
         display.say(summary(plan))
         run = loop.run(folder)
     original = next(objects.model.parameters()) if objects.model is not None else None
