@@ -2,8 +2,11 @@
 
 import atexit
 import os
+import sys
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 
@@ -69,6 +72,25 @@ def _this_attempt(store: dist.Store, rank: int, size: int) -> str:
     return word
 
 
+@contextmanager
+def _starting_polite_threads() -> Iterator[None]:
+    """Threads started in the block wait for their turn when they wake.
+
+    With every core busy, gloo's would push aside the thread whose lock they then spin on, which
+    makes a small message take three times as long.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):  # a sandbox may forbid it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def _stop() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -77,7 +99,7 @@ def _stop() -> None:
 @cache
 def _team(_world: object) -> Team:
     nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    with in_contact():
+    with in_contact(), _starting_polite_threads():
         in_step = dist.new_group(backend="cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=IN_STEP)
         patient = dist.new_group(backend="gloo", timeout=PATIENT)
     local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
