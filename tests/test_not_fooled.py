@@ -138,7 +138,7 @@ def test_a_model_that_shows_only_its_decision_is_not_passed_in_silence():
         "Unmoved output",
         "No usable gradient",
     ]
-    with pytest.raises(unshaken.InputError, match="pgd would do nothing"):
+    with pytest.raises(unshaken.InputError, match="attack would do nothing"):
         unshaken.attack(opaque, images, labels, eps=0.1)
 
 
@@ -192,7 +192,10 @@ def test_a_model_with_no_gradient_at_all_is_searched_without_one(victim, truth):
 
 def test_a_gradient_that_points_the_wrong_way_is_found_out(victim, truth):
     result = evaluate(Around(victim[0], after=lambda z: 2 * z.detach() - z), victim)
-    assert_unfooled(result, truth, "Misleading gradients", slack=6)
+    # No gradient helps here, so the most to expect is what a full square search finds.
+    blind = unshaken.evaluate(victim[0], victim[1:], eps=truth.eps, suite="square")
+    assert truth.robust.sum() <= result.robust.sum() <= blind.robust.sum() + 3  # as seeds differ
+    assert any(finding.startswith("Misleading gradients") for finding in result.findings)
 
 
 def test_constant_predictions(victim):

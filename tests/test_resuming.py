@@ -184,7 +184,7 @@ def test_running_out_of_memory_names_the_setting_to_lower(monkeypatch):
     assert len(unshaken.resume("run", model=greedy, data=DATA, micro_batch_size=10).history) == 3
     with pytest.raises(TrainingError, match=r"Out of memory. Lower batch_size"):
         unshaken.evaluate(greedy, DATA, eps=0.1)
-    monkeypatch.setattr("unshaken.training.plan.host_memory", lambda: 20_000)
+    monkeypatch.setattr("unshaken.training.planning.host_memory", lambda: 20_000)
     with pytest.raises(InputError, match=r"Set micro_batch_size to \d+ or less"):
         train()
 
