@@ -106,7 +106,9 @@ def test_when_a_process_dies_the_job_ends_and_goes_on_in_any_way(npz):
     launcher += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
     nodes = [start(*launcher, "-m", "unshaken", *OWN) for _ in range(2)]
     out, err = map("".join, zip(*map(finish, nodes), strict=True))
-    assert "Continuing from step 4 of epoch 3" in err and json.loads(out)["count"] == 40
+    # If torchrun restarts the job after it has finished, the verdict is printed again.
+    assert {json.loads(line)["count"] for line in out.splitlines()} == {40}
+    assert "Continuing from step 4 of epoch 3" in err
     assert outcome("runs/toy-at-te") == outcome("whole") and len(list(Path("runs").iterdir())) == 1
 
     Path("doom-1").touch()

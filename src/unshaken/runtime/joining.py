@@ -92,6 +92,9 @@ def _starting_polite_threads() -> Iterator[None]:
 
 
 def _stop() -> None:
+    # gloo's threads need the interpreter to let go of their last message, and abort without it.
+    time.sleep(0.1)
+    _team.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
