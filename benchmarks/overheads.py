@@ -11,11 +11,11 @@ from common import BUDGETS, arguments, table, timed
 from unshaken import jobs
 from unshaken.progress import Display
 from unshaken.training import api, loop
-from unshaken.training.parts.watchdog import Watch
+from unshaken.training.parts import watchdog
 
 PHASES = {
     "Loading and checks": (api, "make_plan"),
-    "Audits": (Watch, "audit"),
+    "Audits": (watchdog, "audit"),
     "Validation": (loop.Loop, "_validate"),
     "Checkpoints": (loop.Loop, "_save"),
     "Verdict": (jobs, "evaluate"),

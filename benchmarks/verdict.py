@@ -2,6 +2,7 @@
 
 A case is one of zoo.py's models, or a published one from the folder given as --reference.
 With --reuse 1, AutoAttack's verdicts and times come from the last run's files in --work.
+With --pace gpu, the suite searches as it does on a card, on a CPU that has bfloat16.
 """
 
 import json
@@ -14,6 +15,7 @@ from common import arguments, table, timed
 from pyautoattack import AutoAttack
 
 import unshaken
+from unshaken.evaluation import pace
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from toys import PassCounter
@@ -50,7 +52,10 @@ def open_case(name, args):
 
 def main():
     places = {"reference": Path("reference"), "work": Path("runs/verdict")}
-    args = arguments(__doc__, cases=[*zoo.RECIPES], seeds=[0, 1, 2], images=300, reuse=0, **places)
+    args = arguments(
+        __doc__, cases=[*zoo.RECIPES], seeds=[0, 1, 2], images=300, reuse=0, pace="cpu", **places
+    )
+    pace.PACES["cpu"] = {"cpu": pace.ON_CPU, "gpu": pace.ON_GPU}[args.pace]
     args.work.mkdir(parents=True, exist_ok=True)
     row = table(
         *("Case", "Images", "AutoAttack", "Ours", "Missed"),

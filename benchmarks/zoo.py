@@ -7,6 +7,7 @@ from common import load
 from torch import nn
 
 import unshaken
+from unshaken import models
 from unshaken.models.residual import Block
 
 
@@ -39,6 +40,10 @@ def residual(shape, classes=10):
     stem = [nn.Conv2d(shape[0], 32, 4, 4), nn.BatchNorm2d(32), nn.ReLU()]
     head = [nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(32 * 9, classes)]
     return nn.Sequential(*stem, Block(32, 32, stride=1), *head)
+
+
+def deep(shape, classes=10):
+    return models.build("resnet18-x0.25", shape, classes)
 
 
 def as_they_are(images, labels):
@@ -75,6 +80,10 @@ RECIPES = {
     ),
     "collapsed-fgsm": ("mnist", as_they_are, strided, {}, {"eps": 0.3, "method": BARE_FGSM}),
     "thresholding": ("mnist", as_they_are, strided, {}, {"eps": 0.3, "epochs": 3}),
+    "narrow-resnet18": (
+        *("cifar10", as_they_are, deep, {}),
+        {"eps": 8 / 255, "epochs": 6, "augment": "shift-flip"},
+    ),
 }
 JUDGED_AT = {"collapsed-fgsm": 0.1}  # at its own budget, no image is left to disagree about
 

@@ -81,10 +81,7 @@ def test_replayed_steps_with_folded_batch_norm_train_as_plain_ones_do(name, acce
     assert "Cannot" not in said and isinstance(
         accelerator.networks[0].folded.twin[1][1], nn.Identity
     )
-    if name == "nuat-hybrid":
-        assert said.count("not replayed") == 1
-    else:
-        assert accelerator.replayer.replays >= 16  # of 52 steps
+    assert accelerator.replayer.replays >= 16  # of 52 steps
 
 
 @pytest.mark.parametrize(
@@ -228,7 +225,7 @@ def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict
 ):
     model, *data = victim
     expected, calls = unshaken.evaluate(model, data, eps=0.1), set()
-    monkeypatch.setattr(subject, "pace_on", lambda _: replace(pace.ON_GPU, largest_batch=128))
+    monkeypatch.setitem(pace.PACES, "cpu", replace(pace.ON_GPU, largest_batch=128))
     monkeypatch.setattr(subject, "has_bfloat16", lambda _: True)
 
     def note(_, inputs, output):

@@ -58,15 +58,16 @@ def test_a_collapse_under_way_is_rolled_back(mnist):
 
 
 def test_a_rollback_restores_the_weights_of_the_last_sound_audit(monkeypatch):
-    shortfalls = iter([0.0, 0.1, 0.4, 0.9])
-    monkeypatch.setattr(watchdog, "_shortfall", lambda _: next(shortfalls))
+    shortfalls = iter(torch.tensor([0.0, 0.1, 0.4, 0.9]))
+    monkeypatch.setattr(watchdog, "audit", lambda _: next(shortfalls))
     model, method = tiny_cnn(norm=False), unshaken.method("fast", watchdog={"every": 2})
     trainer, sound = unshaken.Trainer(model, method, eps=0.1, batches=7), tiny_cnn(norm=False)
     for step in range(6):
+        trainer.step(*patterns(16))
         if step == 2:
             sound.load_state_dict(model.state_dict())
-        trainer.step(*patterns(16))
     assert not same_weights(model, sound)
-    with trainer.loss(*patterns(16)), torch.no_grad():
-        assert same_weights(model, sound)
+    trainer.step(*patterns(16))
+    assert same_weights(model, sound)
+    assert not any(m.any() for state in trainer.optimiser.state.values() for m in state.values())
     assert (trainer.history[0]["attack_level"], trainer.history[0]["rollbacks"]) == (1, 1)

@@ -98,7 +98,7 @@ def test_the_attacks_cross_entropy_keeps_its_direction_on_a_confident_model():
 def test_muon_keeps_the_singular_vectors_and_evens_out_their_values(shape):
     matrix = torch.randn(shape)
     u, _, vh = torch.linalg.svd(matrix, full_matrices=False)
-    core = u.T @ orthogonalise(matrix) @ vh.T
+    core = u.T @ orthogonalise(matrix[None])[0] @ vh.T
     assert_close(core, core.diag().diag(), atol=1e-3, rtol=0)
     assert 0.6 < core.diag().min() <= core.diag().max() < 1.25
 

@@ -1,6 +1,7 @@
 """Functions of logits that attacks climb and methods descend."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -83,11 +84,16 @@ def _by_products(groups: Tensor) -> Tensor:
     """The norm of A is the sum of A times its polar factor, which is also its gradient."""
     wide = groups if groups.shape[1] <= groups.shape[2] else groups.mT
     size = torch.linalg.matrix_norm(wide.detach(), keepdim=True)
-    polar = wide.detach() / size.clamp_min(torch.finfo(wide.dtype).tiny)
-    for a, b, c in POLAR_ROUNDS:
-        gram = polar @ polar.mT
-        polar = polar.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), polar, beta=a)
-    return (polar * wide).sum()
+    scaled = wide.detach() / size.clamp_min(torch.finfo(wide.dtype).tiny)
+    return (newton_schulz(scaled, POLAR_ROUNDS) * wide).sum()
+
+
+def newton_schulz(matrices: Tensor, rounds: Iterable[tuple[float, float, float]]) -> Tensor:
+    """Each round takes every singular value s of some wide matrices to a s + b s^3 + c s^5."""
+    for a, b, c in rounds:
+        gram = matrices @ matrices.mT
+        matrices = matrices.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), matrices, beta=a)
+    return matrices
 
 
 def nearly_one_class(predictions: Tensor, labels: Tensor) -> bool:

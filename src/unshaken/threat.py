@@ -52,6 +52,7 @@ def unit_length(vectors: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Threat:
     eps: float
+    """While a recorded training step warms up, a tensor on the device stands here."""
     norm: Norm = "linf"
 
     @classmethod
@@ -80,11 +81,15 @@ class Threat:
         """The change of length 1 that climbs fastest."""
         return gradient.sign() if self.norm == "linf" else unit_length(gradient)
 
+    def moved(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
+        """`size` budgets up the gradient."""
+        return points + self.direction(gradient).mul_(size * self.eps)
+
     def uniform(self, like: Tensor, size: float = 1.0) -> Tensor:
         """Noise drawn evenly from the ball of radius `size` budgets."""
         radius = size * self.eps
         if self.norm == "linf":
-            return torch.empty_like(like).uniform_(-radius, radius)
+            return torch.empty_like(like).uniform_(-1, 1).mul_(radius)
         depth = per_image(like.new_empty(len(like)).uniform_()) ** (1 / like[0].numel())
         return unit_length(torch.randn_like(like)) * (radius * depth)
 
@@ -135,8 +140,7 @@ class Region:
 
     def step(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
         """Move `size` budgets up the gradient, and project."""
-        direction = self.threat.direction(gradient)
-        return self.project(points.add(direction, alpha=size * self.threat.eps))
+        return self.project(self.threat.moved(points, gradient, size))
 
     def uniform(self, size: float = 1.0) -> Tensor:
         return self.project(self.centre + self.threat.uniform(self.centre, size))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -12,6 +13,7 @@ from unshaken.attacks.gradient import Slope
 from unshaken.threat import Region
 
 WIDTH = 8.0  # times the budget per pixel; anything from 5 to 15 does as well
+NARROWEST = 8  # rounding errors
 ACTIVATIONS = {
     *("relu", "relu6", "leaky_relu", "prelu", "hardtanh", "hardswish", "tanh"),
     *("elu", "celu", "selu", "gelu", "silu", "mish", "softplus"),
@@ -46,17 +48,30 @@ class Blurred(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         applies = name.removesuffix("_") in ACTIVATIONS and args and args[0].requires_grad
-        # Over a narrower interval, the slope would be mostly rounding error.
-        if not (applies and args[0].ndim > 1 and self.width > 8 * torch.finfo(args[0].dtype).eps):
+        if not (applies and args[0].ndim > 1 and self.width):
             return func(*args, **kwargs)
         live, rest, in_place = args[0], args[1:], kwargs.get("inplace") or name.endswith("_")
         with torch.no_grad():
             size = live.abs().mean(tuple(range(1, live.ndim)), keepdim=True)
-            half = (size * self.width).clamp_min_(torch.finfo(live.dtype).tiny)
-            rise = func(live + half, *rest, **kwargs).sub_(func(live - half, *rest, **kwargs))
+            if name.removesuffix("_") == "relu":  # in closed form: the share that lies above zero
+                slope = F.hardsigmoid(live / _above_zero(size * (self.width / 3)), inplace=True)
+            else:
+                slope = self._mean_slope(lambda x: func(x, *rest, **kwargs), live, size)
             exact = func(live.clone() if in_place else live, *rest, **kwargs)
-        result = _WithSlope.apply(exact, live, rise.div_(2 * half))
+        result = _WithSlope.apply(exact, live, slope)
         return live.copy_(result) if in_place else result
+
+    def _mean_slope(self, activate: Callable[[Tensor], Tensor], at: Tensor, size: Tensor) -> Tensor:
+        # Over a narrow interval, the rise would be mostly rounding error.
+        coarse = self.width < NARROWEST * torch.finfo(at.dtype).eps
+        centre = at.to(torch.promote_types(at.dtype, torch.float32)) if coarse else at
+        half = _above_zero(size * max(self.width, NARROWEST * torch.finfo(centre.dtype).eps))
+        rise = activate(centre + half).sub_(activate(centre - half))
+        return rise.div_(2 * half).to(at.dtype)
+
+
+def _above_zero(sizes: Tensor) -> Tensor:
+    return sizes.clamp_min_(torch.finfo(sizes.dtype).tiny)
 
 
 class _WithSlope(torch.autograd.Function):

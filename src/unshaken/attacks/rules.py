@@ -20,8 +20,8 @@ def heavy_ball(region: Region, sizes: Sequence[float], momentum: float) -> Rule:
     velocity = torch.zeros_like(region.centre)
 
     def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
-        direction = region.threat.direction(velocity.mul_(momentum).add_(unit_length(gradient)))
-        return region.stretch(points.add(direction, alpha=sizes[step] * region.threat.eps))
+        velocity.mul_(momentum).add_(unit_length(gradient))
+        return region.stretch(region.threat.moved(points, velocity, sizes[step]))
 
     return rule
 

@@ -64,22 +64,24 @@ class Subject:
         """No repair gave it a gradient."""
         self.is_rough = False
         """Its passes with a gradient give logits that are too coarse to keep."""
-        self._runtime = Runtime(probe.device)
+        self.pace, self.batch_size = pace_on(probe.device), 2
+        self._runtime = self._rough_runtime = Runtime(probe.device)
         self._repair, self._reading, self._scale = Repair.NONE, Reading(), 1.0
         varied = torch.cat([probe, threat.around(probe).corner()])
         self._examine_outputs(varied)
         self._examine_gradient(varied)
         self._examine_logits(probe)
-        self._choose_layout(probe[:2])
-        self.pace = pace_on(probe.device)
+        if not self.pace.searches_roughly:
+            self._runtime = self._in_best_layout(self._runtime, probe)
+        elif self._tolerates_bfloat16(probe):
+            self._rough_runtime = self._in_best_layout(Runtime(self.device, bfloat16=True), probe)
         draws = SEARCH_DRAWS if self.margin_noise else 1
-        self.batch_size = batch_size or self.pace.batch_size(probe[0], draws)
-        self._rough = self.pace.opens_roughly and self._tolerates_bfloat16(probe)
+        self.batch_size = batch_size or self.pace.batch_size(self, probe, draws)
 
     @contextmanager
     def roughly(self) -> Iterator[None]:
         """Compute gradients in bfloat16 during the block, where that is safe and quick."""
-        self.is_rough = self._rough
+        self.is_rough = self._rough_runtime.bfloat16
         try:
             yield
         finally:
@@ -92,14 +94,14 @@ class Subject:
 
     def __call__(self, images: Tensor) -> Tensor:
         count, images = len(images), self.pace.padded(at_least_two(images), self.batch_size)
-        images = self._runtime.place(images)
+        runtime = self._rough_runtime if self.is_rough and images.requires_grad else self._runtime
+        images = runtime.place(images)
         if self.blind and images.requires_grad:
             return (self(images.detach()) + 0 * images[:, :1, 0, 0])[:count]
         if images.requires_grad:
             images = images.clone()  # for the hook; a view would lose a grey image's layout
             images.register_hook(self._watch_gradient)
         draws = SEARCH_DRAWS if self.margin_noise else 1
-        runtime = replace(self._runtime, bfloat16=self.is_rough and images.requires_grad)
         with runtime.precision_scope(), runtime.shortcuts():
             logits = _mean([self._run(images)[1] for _ in range(draws)])
         if logits.requires_grad:
@@ -225,11 +227,12 @@ class Subject:
         exact, rough = (each.forward(self.model, probe) for each in (self._runtime, reduced))
         return bool((exact - rough).abs().max() < 0.02 * (exact.amax(1) - exact.amin(1)).median())
 
-    def _choose_layout(self, probe: Tensor) -> None:
-        if not self._repair and not self.blind:
-            self._count(2 * len(probe))
-            if (faster := replace(self._runtime, channels_last=True)).can_run(self.model, probe):
-                self._runtime = faster
+    def _in_best_layout(self, runtime: Runtime, probe: Tensor) -> Runtime:
+        if self._repair or self.blind:
+            return runtime
+        self._count(2 * len(probe := probe[:2]))
+        faster = replace(runtime, channels_last=True)
+        return faster if faster.can_run(self.model, probe) else runtime
 
 
 def _mean(draws: list[Tensor]) -> Tensor:

@@ -46,23 +46,6 @@ def check_attackable(model: nn.Module, example: Tensor) -> None:
         )
 
 
-def activation_bytes(model: nn.Module, example: Tensor, runtime: Runtime) -> int:
-    """Per image, what a pass keeps for its backward pass."""
-    sizes = []
-    for count in 2, 4:  # the difference leaves out the weights
-        kept: dict[int, int] = {}
-
-        def note(tensor: Tensor, kept: dict[int, int] = kept) -> Tensor:
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
-
-        images = runtime.place(example[:1].repeat(count, 1, 1, 1)).requires_grad_()
-        with evaluation_mode(model), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
-            runtime.forward(model, images)
-        sizes.append(sum(kept.values()))
-    return (sizes[1] - sizes[0]) // 2
-
-
 def parameter_type(model: nn.Module) -> torch.dtype:
     """float64 for a model that is kept in it, and otherwise float32."""
     double = any(tensor.dtype == torch.float64 for tensor in model.parameters())

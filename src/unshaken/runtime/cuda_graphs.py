@@ -2,8 +2,10 @@
 
 import gc
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +13,7 @@ import torch
 T = TypeVar("T")
 
 ROOM = 0.4  # of the card for one step, since recorded steps keep their memory apart from plain ones
+STEPS_AHEAD = 2
 
 
 class CudaGraphs:
@@ -19,6 +22,7 @@ class CudaGraphs:
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         # Destroying one would free cuBLAS's workspace under the others, so even rejects are kept.
         self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._under_way: deque[torch.cuda.Event] = deque()
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -63,4 +67,11 @@ class CudaGraphs:
         finally:
             if collecting:
                 gc.enable()
-        return outputs, graph.replay
+        return outputs, partial(self._replay, graph)
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        """A host that queued steps freely would run ahead of its own deadline and schedules."""
+        if len(self._under_way) == STEPS_AHEAD:
+            self._under_way.popleft().synchronize()
+        graph.replay()
+        self._under_way.append(torch.cuda.current_stream().record_event())

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unshaken.runtime import fused
 from unshaken.runtime.hardware import logits_in
 from unshaken.runtime.isolation import duplicate
 from unshaken.runtime.rehearsal import check_alike
@@ -41,11 +42,18 @@ class Folded:
 
     @torch.no_grad()
     def refresh(self) -> None:
-        for conv, norm, folded in self._layers:
-            scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-            offset = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
+        if not self._layers:
+            return
+        norms = [norm for _, norm, _ in self._layers]
+        scales = torch._foreach_add([n.running_var for n in norms], [n.eps for n in norms])
+        torch._foreach_rsqrt_(scales)
+        torch._foreach_mul_(scales, [norm.weight for norm in norms])
+        means = []
+        for (conv, norm, folded), scale in zip(self._layers, scales, strict=True):
             torch.mul(conv.weight, scale.view(-1, 1, 1, 1), out=folded.weight)
-            torch.addcmul(norm.bias, offset, scale, value=-1, out=folded.bias)
+            means.append(norm.running_mean if conv.bias is None else norm.running_mean - conv.bias)
+        biases = torch._foreach_addcmul([norm.bias for norm in norms], means, scales, -1)
+        fused.copy(zip((folded.bias for *_, folded in self._layers), biases, strict=True))
 
 
 @torch.no_grad()

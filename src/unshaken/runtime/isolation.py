@@ -8,6 +8,8 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
+from unshaken.runtime import fused
+
 
 @contextmanager
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
@@ -70,15 +72,15 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def keeping_buffers(model: nn.Module) -> Iterator[None]:
     """Undo whatever passes in the block do to running statistics and other buffers."""
-    kept = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    buffers = list(model.buffers())
+    kept = list(zip(buffers, fused.clones(buffers), strict=True))
     try:
         yield
     finally:
         for buffer, values in kept:
-            if buffer.shape == values.shape:
-                buffer.data.copy_(values)
-            else:
+            if buffer.shape != values.shape:
                 buffer.data = values
+        fused.copy((buffer.data, values) for buffer, values in kept)
 
 
 def duplicate(model: nn.Module) -> nn.Module:

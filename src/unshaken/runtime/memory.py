@@ -3,11 +3,12 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from unshaken.errors import TrainingError
 
@@ -25,6 +26,30 @@ def host_memory() -> float:
     with suppress(ValueError, OSError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits)
+
+
+def spare_memory(device: torch.device) -> float:
+    """The bytes that a card can still give this process. Infinite on any other device."""
+    if device.type != "cuda":
+        return float("inf")
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def activation_bytes(forward: Callable[[Tensor], Tensor], example: Tensor) -> int:
+    """Per image, what a pass keeps for its backward pass."""
+    sizes = []
+    for count in 2, 4:  # the difference leaves out the weights
+        kept: dict[int, int] = {}
+
+        def note(tensor: Tensor, kept: dict[int, int] = kept) -> Tensor:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+            forward(example[:1].repeat(count, 1, 1, 1).requires_grad_())
+        sizes.append(sum(kept.values()))
+    return (sizes[1] - sizes[0]) // 2
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -44,6 +44,14 @@ class Network:
         finally:
             self._twin, self._forward = None, self.runtime.forward
 
+    @contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        before, self._forward = self._forward, self.runtime.forward
+        try:
+            yield
+        finally:
+            self._forward = before
+
     def refold(self) -> None:
         """The weights or statistics have changed, so the twin is made anew before its next use."""
         self._twin_is_current = False

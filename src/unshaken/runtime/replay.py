@@ -12,10 +12,10 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from unshaken.runtime.fused import Scalar
 from unshaken.runtime.rehearsal import Snapshot, check_alike, gap
 
 T = TypeVar("T")
-Scalar = float | Tensor
 
 MOST_DIALS = 256
 USES_BEFORE_RECORDING = 3  # lazily made state must exist by then, and a rare step is not worth it
@@ -79,6 +79,10 @@ class Replayer(Generic[T]):
         self._recorder: Recorder | None = recorder
         self._variants: list[_Variant[T]] = []
         self.replays = 0
+
+    @property
+    def has_recordings(self) -> bool:
+        return any(variant.replay for variant in self._variants)
 
     def __call__(self, *inputs: Tensor) -> T:
         """The outputs of a replay last only until the next call."""

@@ -20,7 +20,7 @@ from unshaken.runtime.folding import Folded, foldable
 from unshaken.runtime.rehearsal import Snapshot, check_alike
 from unshaken.runtime.replay import Recorder, Replayer, Script
 from unshaken.training.batches import Batch
-from unshaken.training.parts import Custom, Hybrid
+from unshaken.training.parts import Custom
 from unshaken.training.trainer import Descent, Trainer
 
 RECORDERS: dict[str, Callable[[], Recorder]] = {"cuda": CudaGraphs}
@@ -77,24 +77,33 @@ class Accelerator:
         trainer.accelerator = self
         return None
 
-    def __call__(
-        self, images: Tensor, labels: Tensor, index: Tensor | None, share: Share
-    ) -> Descent:
-        trainer = self.trainer
-        if trainer.audit_is_due:  # it reads from the device, and may take the weights back
-            return trainer.descend(images, labels, index, share)
-        with self._accelerating(images):
-            if self.replayer and index is not None and trainer.is_warm:
-                return self.replayer(images, labels, index)
-            return trainer.descend(images, labels, index, share)
+    @property
+    def in_use(self) -> tuple[str, ...]:
+        network, replayer = self.trainer.network, self.replayer
+        ways = {
+            "folding": network.folded,
+            "compilation": network.compiler,
+            "graphs": replayer and replayer.has_recordings,
+        }
+        return tuple(name for name, way in ways.items() if way)
 
-    def _scripted(self, script: Script, images: Tensor, labels: Tensor, index: Tensor) -> Descent:
-        clock = self.trainer.clock
+    def __call__(
+        self, images: Tensor, labels: Tensor, index: Tensor, share: Share, glance: Tensor | None
+    ) -> Descent:
+        with self._accelerating(images):
+            if self.replayer:
+                return self.replayer(images, labels, index, *([] if glance is None else [glance]))
+            return self.trainer.descend(images, labels, index, share, glance)
+
+    def _scripted(
+        self, script: Script, images: Tensor, labels: Tensor, index: Tensor, *glance: Tensor
+    ) -> Descent:
+        clock, share = self.trainer.clock, ALONE.share_of(len(labels))
         for network in self.networks:
             network.refold()
         clock.script = script
         try:
-            return self.trainer.descend(images, labels, index, ALONE.share_of(len(labels)))
+            return self.trainer.descend(images, labels, index, share, *glance)
         finally:
             clock.script = None
 
@@ -130,16 +139,16 @@ class Accelerator:
 
     def _trial_step(self, batch: Batch) -> tuple[float, bool]:
         """A plain step's seconds, and whether it draws random numbers on the host."""
-        share = ALONE.share_of(len(batch.labels))  # so that a failure holds no other process up
+        trainer, (images, labels, index, _) = self.trainer, batch
+        share = ALONE.share_of(len(labels))  # so that a failure holds no other process up
         for _ in range(2):  # the first chooses kernels
             with self._trial(batch):
-                batch.images.sum().item()  # waits for the device
+                images.sum().item()  # waits for the device
                 start, chance = time.perf_counter(), torch.get_rng_state()
-                self.trainer.descend(*batch[:3], share, rehearsal=True)[0].item()
-                seconds, drew = (
-                    time.perf_counter() - start,
-                    not torch.equal(chance, torch.get_rng_state()),
-                )
+                glance = trainer.glance(images, labels, share)
+                trainer.descend(images, labels, index, share, glance, audits=False).loss.item()
+                seconds = time.perf_counter() - start
+                drew = not torch.equal(chance, torch.get_rng_state())
         return seconds, drew and self.device.type != "cpu"
 
     def _passes(self, batch: Batch) -> dict[str, list[Tensor]]:
@@ -169,8 +178,6 @@ class Accelerator:
         method = self.trainer.method
         if self.trainer.team.size > 1:
             return "several processes share them"
-        if isinstance(method.attack, Hybrid):
-            return "the hybrid attack chooses its passes by each batch's loss"
         if any(isinstance(term, Custom) for term in method.loss):
             return "a loss term is your own Python code"
         return "the model draws random numbers on the host" if draws_on_host else None
@@ -182,8 +189,11 @@ class Accelerator:
 @contextmanager
 def _tuning_convolutions() -> Iterator[None]:
     """Training steps have few shapes, so it pays to find each one's fastest kernel."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    cudnn = torch.backends.cudnn
+    # Timings vary, and the choice with them, so not for someone who has asked for repeatable runs.
+    repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    before, cudnn.benchmark = cudnn.benchmark, cudnn.benchmark or not repeatable
     try:
         yield
     finally:
-        torch.backends.cudnn.benchmark = before
+        cudnn.benchmark = before

@@ -13,6 +13,7 @@ from unshaken.data.augment import AUGMENTATIONS, DRAWS, FROM_FILES
 from unshaken.data.pictures import Pictures
 from unshaken.runs.config import Phase
 from unshaken.runtime import ALONE, Runtime, Share, Team
+from unshaken.runtime.memory import spare_memory
 
 RESIDENT_BYTES = 2**28  # on a CPU, where the system's file cache serves a larger set as quickly
 RESIDENT_SHARE = 0.25  # of a GPU's free memory
@@ -112,6 +113,4 @@ def _read_ahead(
 
 
 def _room(device: torch.device) -> float:
-    if device.type == "cuda":
-        return RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
-    return RESIDENT_BYTES
+    return RESIDENT_SHARE * spare_memory(device) if device.type == "cuda" else RESIDENT_BYTES

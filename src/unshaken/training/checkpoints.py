@@ -123,14 +123,13 @@ def _restore(trainer: Trainer, state: dict[str, Any]) -> None:
         ]  # the team may be another
         trainer.diagnostics.restore(ours, trainer.network.runtime.device)
     trainer.history = list(state["history"])
-    trainer.diagnostics.previous = trainer.history[-1] if trainer.history else {}
     trainer.network.module.load_state_dict(state["model"])
     for name, average in trainer.averages.items():
         average.network.module.load_state_dict(state["averages"][name])
     if trainer.watch:
         trainer.watch.load_state_dict(state["watch"])
     device = trainer.network.runtime.device
-    trainer.tables = {name: table.to(device) for name, table in state["tables"].items()}
+    trainer.tables.update({name: table.to(device) for name, table in state["tables"].items()})
     moments = {int(position): entry for position, entry in state["optimiser"].items()}
     trainer.optimiser.load_state_dict(trainer.optimiser.state_dict() | {"state": moments})
     # Fused kernels walk raw memory, so each moment must have its weight's layout.

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from unshaken.errors import InputError
 from unshaken.runtime import Team
-from unshaken.runtime.replay import Scalar, Script
+from unshaken.runtime.fused import Scalar
+from unshaken.runtime.replay import Script
 
 T = TypeVar("T")
 

@@ -14,9 +14,7 @@ BIN_STARTS = tuple(BIN_WIDTH * i for i in range(11))  # ranges of cross-entropy;
 
 
 class Diagnostics:
-    def __init__(self, previous: dict[str, float] | None = None) -> None:
-        self.previous = previous or {}
-        """The last finished epoch's figures."""
+    def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, int] = {}
 
@@ -70,7 +68,7 @@ class Diagnostics:
         for kind, values in columns.items():
             for start, value in zip(BIN_STARTS, values.tolist(), strict=True):
                 figures[f"loss_{start:.1f}_{kind}"] = value
-        self.previous, self._sums, self._counts = figures, {}, {}
+        self._sums, self._counts = {}, {}
         return figures
 
     def _add(self, name: str, value: Tensor) -> None:

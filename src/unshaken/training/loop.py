@@ -24,7 +24,7 @@ from unshaken.training.clock import Countdown
 from unshaken.training.parts import Selection
 from unshaken.training.plan import Plan
 from unshaken.training.trainer import Trainer
-from unshaken.training.validation import Score, validate
+from unshaken.training.validation import Score, Validator
 from unshaken.training.watching import Callback, Epoch, tensorboard
 
 EARLY_STOP_PROBE = Selection(attack="pgd", steps=5)
@@ -45,6 +45,8 @@ class Run:
     findings: list[str]
     """What went wrong in training, if anything."""
     folder: Path | None
+    acceleration: tuple[str, ...] = ()
+    """Which of "folding", "compilation" and "graphs" this call's steps still used at its end."""
 
 
 class Loop:
@@ -60,8 +62,7 @@ class Loop:
         self.batches = Batches(plan.training, runtime, dtype, str(plan.config.augment))
         ours = plan.validation.select(self.team.part_of(len(plan.validation)))
         self.held_out = Batches(ours, runtime, dtype)
-        local_batch = max(1, plan.method.batch_size // self.team.size)
-        self.validation_batch = runtime.micro_batch_size or 2 * local_batch
+        self.local_batch = max(1, plan.method.batch_size // self.team.size)
         self.trainer = Trainer(
             plan.model,
             plan.method,
@@ -74,14 +75,17 @@ class Loop:
         )
         if plan.config.minutes:
             self.trainer.clock = Countdown(self._batches_at(0), self.team)
+        example = next(self.batches.in_order(2)).images
+        self.validator = Validator(self.trainer.network, example, plan.threat, 2 * self.local_batch)
         self.record = Record(plan, self.trainer, start)
         self.folder: RunFolder | None = None
+        self._acceleration: tuple[str, ...] = ()
         self._pending, self._saved_at = Pending(), start
         self._charts: Callable[[dict[str, float]], None] = lambda _: None
 
     def run(self, folder: RunFolder | None) -> Run:
         self.folder, clock = folder, self.trainer.clock
-        largest = self.plan.runtime.micro_batch_size or self.validation_batch // 2
+        largest = self.plan.runtime.micro_batch_size or self.local_batch
         advice = (
             f"Set micro_batch_size to {max(2, largest // 2)} or less, which keeps the batch size."
         )
@@ -109,12 +113,11 @@ class Loop:
             self.display.say(f"Continuing from step {clock.batch} of epoch {clock.epoch + 1}.")
         if folder and self.plan.config.tensorboard and self.team.leads:
             self._charts = stack.enter_context(tensorboard(folder.path, self.record.history))
-        self._accelerate()
-        stack.callback(setattr, self.trainer, "accelerator", None)  # which frees its graphs
+        self._accelerate(stack)
         if isinstance(clock, Countdown):
             clock.run_until(self._deadline(), done or 0.0)
 
-    def _accelerate(self) -> None:
+    def _accelerate(self, stack: ExitStack) -> None:
         config, runtime, clock = self.plan.config, self.plan.runtime, self.trainer.clock
         wanted = config.accelerate != "never" and runtime.device.type in acceleration.RECORDERS
         if wanted and not runtime.micro_batch_size and not clock.finished:
@@ -123,7 +126,12 @@ class Loop:
             seconds = config.minutes and 60 * config.minutes - self.record.seconds
             accelerator = acceleration.Accelerator(self.trainer, self.display)
             accelerator.prepare(batch, config.accelerate == "compile", seconds)
+            stack.callback(self._release, accelerator)
             self.team.collect(None)  # some may compile for longer than a step may wait
+
+    def _release(self, accelerator: acceleration.Accelerator) -> None:
+        """Which frees its graphs."""
+        self._acceleration, self.trainer.accelerator = accelerator.in_use, None
 
     def _batches_at(self, position: float) -> int:
         size = self.plan.phase(position).batch_size or 1
@@ -181,8 +189,7 @@ class Loop:
     def _validate(self, network: Network, images: Batches, how: Selection, team: Team) -> Score:
         # The same noise every epoch, so that a change in the score comes from the weights.
         with isolated(self.plan.config.seed, self.plan.runtime.device):
-            batches = images.in_order(self.validation_batch)
-            return validate(network, batches, self.plan.threat, how, team)
+            return self.validator(network, images, how, team)
 
     def _probe(self) -> float:
         images = self.plan.training.limited(self.plan.method.batch_size)
@@ -191,7 +198,7 @@ class Loop:
 
     def _deadline(self) -> float:
         """When steps must end, to leave time for the last validation."""
-        before, images = time.monotonic(), self.plan.validation.limited(self.validation_batch)
+        before, images = time.monotonic(), self.plan.validation.limited(self.validator.batch_size)
         batch = Batches(images, self.plan.runtime, self.batches.dtype)
         self._validate(self.trainer.network, batch, self.plan.method.selection, ALONE)
         rounds = len(self.held_out.labels) / len(images) * len(self.record.networks)
@@ -234,7 +241,8 @@ class Loop:
         model.load_state_dict(best.weights or {})
         findings = list(self.record.facts(finished=True).findings)
         path = self.folder.path if self.folder else None
-        return Run(model, self.record.history, self.plan.config, best.epoch, findings, path)
+        history, config = self.record.history, self.plan.config
+        return Run(model, history, config, best.epoch, findings, path, self._acceleration)
 
     def _with_what_was_kept(self, error: Exception) -> TrainingError:
         epochs = len(self.record.history)

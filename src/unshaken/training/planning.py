@@ -14,13 +14,12 @@ from unshaken.data.labels import relabelled
 from unshaken.errors import InputError, choose
 from unshaken.models import Design, Intake, hubs
 from unshaken.models.design import in_catalogue, is_pretrained
-from unshaken.models.inspection import activation_bytes
 from unshaken.progress import Display
 from unshaken.runs import Config, Facts
 from unshaken.runs.config import FORMAT, FROM_PYTHON
 from unshaken.runs.folder import versions
-from unshaken.runtime import Runtime, Team, duplicate
-from unshaken.runtime.memory import host_memory
+from unshaken.runtime import Runtime, Team, duplicate, evaluation_mode
+from unshaken.runtime.memory import activation_bytes, host_memory
 from unshaken.training import fine_tuning
 from unshaken.training.defaults import method_of, saved_parts, with_run_resolved
 from unshaken.training.method import Method
@@ -202,7 +201,10 @@ def _check_sizes(plan: Plan, example: Tensor) -> None:
             continue
         count = min(phase.batch_size or 1, len(plan.training)) / plan.team.size
         count = min(count, plan.config.micro_batch_size or count)
-        each = activation_bytes(plan.model, images, plan.runtime) * len(plan.method.views)
+        with evaluation_mode(plan.model):
+            each = len(plan.method.views) * activation_bytes(
+                lambda x: plan.runtime.forward(plan.model, plan.runtime.place(x)), images
+            )
         if each * count > (room := host_memory() / plan.team.on_this_machine):
             raise InputError(
                 f"A batch needs about {each * count / 2**30:.0f} GiB, and there are "

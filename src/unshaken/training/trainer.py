@@ -2,32 +2,37 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from unshaken.errors import DivergedError, InputError
+from unshaken.errors import DivergedError
 from unshaken.runtime import ALONE, Network, Runtime, Share, Team
 from unshaken.threat import Threat
 from unshaken.training import presets
+from unshaken.training.attacker import Attacker
 from unshaken.training.checks import check_batch, check_setup
 from unshaken.training.clock import Clock
-from unshaken.training.crossing import Crossing
 from unshaken.training.diagnostics import Diagnostics
 from unshaken.training.method import Method
-from unshaken.training.parts import Cyclic, TwoStep
-from unshaken.training.parts.adversaries import Adversary, Assault
+from unshaken.training.parts import Cyclic, TwoStep, watchdog
 from unshaken.training.parts.averaging import Average
 from unshaken.training.parts.optimisers import set_rates
 from unshaken.training.parts.perturbation import perturbable
-from unshaken.training.parts.watchdog import Watch
 from unshaken.training.step import Step
 
 # Reading the loss makes the host wait for the device, so look for divergence only this often.
 STEPS_BETWEEN_CHECKS = 100
 
-Descent = tuple[Tensor, Diagnostics]
-"""A step's loss and figures."""
+
+class Descent(NamedTuple):
+    """What a step leaves on the device."""
+
+    loss: Tensor
+    figures: Diagnostics
+    shortfall: Tensor | None
+    """Of the attack, if the watchdog has audited it."""
 
 
 class Trainer:
@@ -54,36 +59,26 @@ class Trainer:
         threat = Threat.parse(eps, norm)
         self.threat = Threat(threat.eps * method.overshoot, threat.norm)
         check_setup(model, method, batches, images)
-        self.images, self.team = images, team
+        self.team = team
         self.clock = Clock(method.epochs, batches)
         self.network = Network(model, runtime or Runtime(next(model.parameters()).device))
         self.optimiser = method.optimiser.build(self.network, method.lr)
         self.diagnostics = Diagnostics()
         self.history: list[dict[str, float]] = []
         """The diagnostics of each finished epoch."""
-        self.tables: dict[str, Tensor] = {}
         self.averages: dict[str, Average] = {}
         if method.averaging:
             self.averages["delivered-average"] = Average(self.network, method.averaging.decay)
         if isinstance(method.attack, TwoStep) and method.attack.first_on == "own-average":
             self.averages["own-average"] = Average(self.network, method.attack.decay)
-        self.watch = None
-        if method.watchdog and method.attack:
-            self.watch = Watch(method.watchdog, method.attack)
+        guide = self.averages.get(getattr(method.attack, "first_on", "live"))
+        self.attacker = Attacker(method, self.network, guide.network if guide else None, images)
+        self.tables, self.watch = self.attacker.tables, self.attacker.watch
         self._weights = perturbable(model)
         self._views = method.views
         self._lr = method.lr
-        self.accelerator: Callable[[Tensor, Tensor, Tensor | None, Share], Descent] | None = None
+        self.accelerator: Callable[..., Descent] | None = None
         """Runs in place of `descend`."""
-
-    @property
-    def is_warm(self) -> bool:
-        return self.clock.progress >= self.method.warmup
-
-    @property
-    def audit_is_due(self) -> bool:
-        """Never during the warm-up, when there is no robustness to lose yet."""
-        return self.watch is not None and self.is_warm and self.watch.due(self.clock)
 
     @property
     def delivered(self) -> Network:
@@ -105,19 +100,26 @@ class Trainer:
         """Train on a batch with the method's own optimiser and schedule. Returns the loss."""
         self._check_ready(images)
         share = share or ALONE.share_of(len(labels))
-        loss, figures = (self.accelerator or self.descend)(images, labels, index, share)
+        glance = self.glance(images, labels, share)
+        descent = (self.accelerator or self.descend)(images, labels, index, share, glance)
         self._lr = self._scheduled_lr()
-        self._advance(figures if share.count else None)
-        return loss.clone()
+        self._advance(descent, counts=share.count > 0)
+        return descent.loss.clone()
 
     @contextmanager
     def loss(self, images: Tensor, labels: Tensor, index: Tensor | None = None) -> Iterator[Tensor]:
         """The method's loss, for your own optimiser. Call `backward` and step inside the block."""
         self._check_ready(images)
-        step = self._new_step(images, labels, index, ALONE.share_of(len(labels)))
-        with self._objective(step, self.audit_is_due) as loss:
-            yield loss
-        self._advance(step.diagnostics)
+        share = ALONE.share_of(len(labels))
+        step = self._new_step(images, labels, index, share)
+        with self._objective(step, self.glance(images, labels, share), audits=True) as descent:
+            yield descent.loss
+        self._advance(descent)
+
+    def glance(self, images: Tensor, labels: Tensor, share: Share) -> Tensor | None:
+        """What the host must see of a batch before it knows which work the step does."""
+        usual_loss = self.history[-1].get("clean_loss") if self.history else None
+        return self.attacker.glance(images, labels, share, self.clock, usual_loss)
 
     def descend(
         self,
@@ -125,18 +127,20 @@ class Trainer:
         labels: Tensor,
         index: Tensor | None,
         share: Share,
-        rehearsal: bool = False,
+        glance: Tensor | None = None,
+        *,
+        audits: bool = True,
     ) -> Descent:
-        """A step's work on the device. It changes `tensors`, and nothing else that lasts."""
-        step = self._new_step(images, labels, index, share, full_budget=rehearsal)
-        with self._objective(step, audit=self.audit_is_due and not rehearsal) as loss:
+        """A step's work on the device. It changes `tensors` alone, and the host reads nothing."""
+        step = self._new_step(images, labels, index, share)
+        with self._objective(step, glance, audits) as descent:
             self.optimiser.zero_grad()
-            loss.backward()
+            descent.loss.backward()
             if share.team.size > 1:
                 share.average([*self._gradients(), *self.network.statistics])
             self._follow_schedule()
             self.optimiser.step()
-        return loss.detach(), step.diagnostics
+        return descent._replace(loss=descent.loss.detach())
 
     def tensors(self) -> list[Tensor]:
         modules = [self.network.module, *(each.network.module for each in self.averages.values())]
@@ -151,26 +155,19 @@ class Trainer:
         if self.clock.step == 0:
             check_batch(images)
 
-    def _new_step(
-        self,
-        images: Tensor,
-        labels: Tensor,
-        index: Tensor | None,
-        share: Share,
-        full_budget: bool = False,
-    ) -> Step:
-        grown = 1 if full_budget or self.is_warm else self.clock.progress / self.method.warmup
-        threat, figures = (
-            Threat(self.threat.eps * grown, self.threat.norm),
-            Diagnostics(self.diagnostics.previous),
-        )
-        return Step(
-            self.network, threat, self.clock, figures, labels, index, share, {"clean": images}
-        )
+    def _new_step(self, images: Tensor, labels: Tensor, index: Tensor | None, share: Share) -> Step:
+        clock, threat = self.clock, self.threat
+        if clock.branch(lambda: clock.progress < self.method.warmup):
+            eps = clock.value(lambda: self.threat.eps * (clock.progress / self.method.warmup))
+            threat = Threat(cast(float, eps), threat.norm)  # a step's arithmetic takes either
+        figures = Diagnostics()
+        return Step(self.network, threat, clock, figures, labels, index, share, {"clean": images})
 
     @contextmanager
-    def _objective(self, step: Step, audit: bool) -> Iterator[Tensor]:
-        self._make_examples(step, audit)
+    def _objective(self, step: Step, glance: Tensor | None, audits: bool) -> Iterator[Descent]:
+        self.attacker.make_examples(step, glance)
+        audited = audits and self.clock.branch(self._audit_is_due)
+        shortfall = watchdog.audit(step) if audited else None
         perturbation = self.method.perturbation
         with (
             perturbation.applied(step, self._weights, self._sum) if perturbation else nullcontext()
@@ -178,38 +175,14 @@ class Trainer:
             loss = self._sum(step)
             step.diagnostics.record("loss", loss, weight=len(step.labels))
             step.diagnostics.record_fit(step.logits(self._views[0]), step.labels)
-            yield loss
+            yield Descent(loss, step.diagnostics, shortfall)
         for average in self.averages.values():
             average.update(self.clock)
 
-    def _make_examples(self, step: Step, audit: bool) -> None:
-        method, ensembling = self.method, self.method.ensembling
-        if ensembling:
-            if step.index is None:
-                raise InputError(
-                    f"{method.name!r} keeps a table per image. With each batch, pass `index`: "
-                    "the images' positions in the training set."
-                )
-            ensembling.remember(step, "clean", self.tables, self.images)
-        if method.attack is None:
-            return
-        crossing = Crossing(step.labels, method.boundary if "boundary" in self._views else None)
-        average = self.averages.get(getattr(method.attack, "first_on", "live"))
-        guide = average.network if average else None
-        assault = Assault(
-            step, crossing, ensembling, method.consistency_weight, method.schedule, guide
-        )
-        attack = self.clock.branch(self._attack)
-        step.images["adversarial"] = attack(assault)
-        if audit and self.watch and self.watch.audit(step):
-            for moment in self._moments():  # they lead back into the collapse
-                moment.zero_()
-        step.diagnostics.record("crossed_share", ~crossing.holding)
-        step.diagnostics.record("crossing_step", crossing.step)
-        if crossing.keep:
-            step.images["boundary"] = crossing.examples(step.images["adversarial"])
-            if ensembling:
-                ensembling.remember(step, "boundary", self.tables, self.images)
+    def _audit_is_due(self) -> bool:
+        """Never during the warm-up, when there is no robustness to lose yet."""
+        warm = self.clock.progress >= self.method.warmup
+        return self.watch is not None and warm and self.watch.due(self.clock)
 
     def _sum(self, step: Step) -> Tensor:
         for view in self._views:  # the order shows in BatchNorm's running statistics
@@ -223,10 +196,6 @@ class Trainer:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
                 yield weight.grad
 
-    def _attack(self) -> Adversary:
-        assert self.method.attack is not None
-        return self.watch.attack if self.watch else self.method.attack
-
     def _scheduled_lr(self) -> float:
         return self.method.lr * self.method.schedule.at(self.clock)
 
@@ -239,9 +208,13 @@ class Trainer:
             momentum = clock.value(lambda: max(usual - dip * schedule.height(clock), 1e-6))
         set_rates(self.optimiser, clock.value(self._scheduled_lr), momentum)
 
-    def _advance(self, step_figures: Diagnostics | None) -> None:
-        if step_figures:
-            self.diagnostics.include(step_figures)
+    def _advance(self, descent: Descent, counts: bool = True) -> None:
+        if counts:
+            self.diagnostics.include(descent.figures)
+        watch, shortfall = self.watch, descent.shortfall
+        if watch and shortfall is not None and watch.judge(shortfall.item(), self.network.module):
+            for moment in self._moments():  # they lead back into the collapse
+                moment.zero_()
         clock = self.clock
         epoch = clock.epoch + 1
         clock.tick()

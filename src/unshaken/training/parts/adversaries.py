@@ -14,6 +14,7 @@ from unshaken.attacks.rules import projected
 from unshaken.runtime import Network
 from unshaken.settings import Count, NonNegative, Positive, Settings, Share
 from unshaken.threat import Region
+from unshaken.training.clock import Clock
 from unshaken.training.crossing import Crossing
 from unshaken.training.parts.schedules import Cyclic, Schedule, Weight, is_on, weight_at
 from unshaken.training.parts.terms import Distance, Ensembling, distance
@@ -29,9 +30,12 @@ class Assault:
     ensembling: Ensembling | None
     loss_weight: Weight | None
     """The weight of the loss's consistency term, which a guided attack shares by default."""
-    schedule: Schedule
     guide: Network | None
     """The averaged weights that a two-step attack starts on."""
+    glance: Tensor | None
+    """The clean logits, which the hybrid attack has seen before the step."""
+    alarmed: bool
+    """Their loss was suspiciously low."""
 
     def __post_init__(self) -> None:
         self.region: Region = self.step.threat.around(self.step.images["clean"])
@@ -108,7 +112,7 @@ class Noisy(Settings):
         model = network.training if self.mode == "train" else network.evaluating
 
         def unprojected(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
-            return points.add(threat.direction(gradient), alpha=self.size * threat.eps).clamp_(0, 1)
+            return threat.moved(points, gradient, self.size).clamp_(0, 1)
 
         start = (clean + threat.uniform(clean, self.noise)).clamp_(0, 1)
         slope = backprop(assault.crossing.watching(model), assault.cross_entropy)
@@ -191,26 +195,20 @@ class Hybrid(Guidance):
     bar: tuple[NonNegative, NonNegative] = (0.7, 1.0)
 
     def __call__(self, assault: Assault) -> Tensor:
-        step = assault.step
-        reference = assault.reference(step.network.training)
+        step, clock, reference = assault.step, assault.step.clock, assault.glance
+        assert reference is not None
         clean_losses = F.cross_entropy(reference, step.labels, reduction="none")
         step.diagnostics.record("clean_loss", clean_losses)
-        suspicious = self._suspicious(assault, clean_losses)
-        step.diagnostics.record("two_step_share", torch.tensor(suspicious))
-        if suspicious:
+        step.diagnostics.record("two_step_share", step.labels.new_full((), assault.alarmed))
+        if assault.alarmed:
             return self._two_steps(assault, step.network)
-        return self._first_step(assault, step.network, reference if step.clock.batch % 2 else None)
+        guided = clock.branch(lambda: clock.batch % 2)
+        return self._first_step(assault, step.network, reference if guided else None)
 
-    def _suspicious(self, assault: Assault, clean_losses: Tensor) -> bool:
-        assert isinstance(assault.schedule, Cyclic)  # a Method with any other is refused
-        fall = assault.schedule.fall(assault.step.clock)
-        usual = assault.step.diagnostics.previous.get("clean_loss")
-        if fall is None or usual is None:
-            return False
-        low, high = self.bar
-        assault.step.share.average([loss := clean_losses.mean()])
-        # The one host read of any method: it decides which passes to run.
-        return loss.item() < (low + (high - low) * fall) * usual
+    def bar_at(self, schedule: Schedule, clock: Clock) -> float | None:
+        assert isinstance(schedule, Cyclic)  # a Method with any other is refused
+        fall, (low, high) = schedule.fall(clock), self.bar
+        return None if fall is None else low + (high - low) * fall
 
 
 Adversary = Annotated[Pgd | Noisy | Guided | TwoStep | Hybrid, Field(discriminator="kind")]

@@ -4,28 +4,31 @@ PyTorch's own takes only two-dimensional weights, and always works in bfloat16, 
 slow on a processor that has to emulate it.
 """
 
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from unshaken.losses import QUINTIC
-from unshaken.runtime.replay import Scalar
+from unshaken.losses import QUINTIC, newton_schulz
+from unshaken.runtime import fused
+from unshaken.runtime.fused import Scalar
 
 ROUNDS = 3  # five are usual; three train as well, and cost less on a small network
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor) -> Tensor:
     """Keeps the singular vectors and brings all but the smallest values near 1 (Newton-Schulz)."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
-    a, b, c = QUINTIC
-    matrix = matrix / matrix.norm().clamp_min(1e-12)
-    for _ in range(ROUNDS):
-        gram = matrix @ matrix.T
-        matrix = matrix.addmm(gram.addmm(gram, gram, beta=b, alpha=c), matrix, beta=a)
-    return matrix
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    size = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    return newton_schulz(matrices / size.clamp_min(1e-12), [QUINTIC] * ROUNDS)
+
+
+def _as_matrix(weight: Tensor) -> Tensor:
+    """The order of the columns does not matter, so take the one that needs no copy."""
+    return weight.movedim(1, -1).flatten(1)
 
 
 class MuonWithAdam(torch.optim.Optimizer):
@@ -48,27 +51,29 @@ class MuonWithAdam(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         matrices, others = self.param_groups
-        for weight in matrices["params"]:
-            if weight.grad is not None:
-                self._muon(weight, matrices["lr"], matrices["momentum"], matrices["weight_decay"])
+        if weights := [p for p in matrices["params"] if p.grad is not None]:
+            self._muon(weights, matrices["lr"], matrices["momentum"], matrices["weight_decay"])
         self._adam([p for p in others["params"] if p.grad is not None], others["lr"])
 
-    def _muon(self, weight: Tensor, lr: Scalar, momentum: Scalar, weight_decay: float) -> None:
-        state, gradient = self.state[weight], weight.grad
-        assert gradient is not None
-        if not state:
-            state["velocity"] = torch.zeros_like(weight)
-        state["velocity"].lerp_(gradient, 1 - momentum)
-        ahead = gradient.lerp(state["velocity"], momentum)  # Nesterov
-        matrix = (ahead.bfloat16() if self.bfloat16 else ahead).flatten(1)
-        # Scaled to the size of Adam's updates, so that one learning rate serves both.
-        size = 0.2 * max(matrix.shape) ** 0.5
-        weight.mul_(1 - lr * weight_decay)
-        update = orthogonalise(matrix).reshape_as(weight)
-        if isinstance(lr, Tensor):
-            weight.addcmul_(update, lr, value=-size)
-        else:
-            weight.sub_(update, alpha=lr * size)
+    def _muon(self, weights: list[Tensor], lr: Scalar, momentum: Scalar, decay: float) -> None:
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["velocity"] = torch.zeros_like(weight)
+        velocities = [self.state[weight]["velocity"] for weight in weights]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        fused.blend(zip(velocities, gradients, strict=True), 1 - momentum)
+        fused.blend(zip(gradients, velocities, strict=True), momentum)  # Nesterov
+        updates: list[Tensor] = []
+        weights = sorted(weights, key=Tensor.size)
+        for shape, alike in groupby(weights, Tensor.size):  # these share their kernels
+            ahead = torch.stack([_as_matrix(w.grad) for w in alike if w.grad is not None])
+            directions = orthogonalise(ahead.bfloat16() if self.bfloat16 else ahead)
+            # Scaled to the size of Adam's updates, so that one learning rate serves both.
+            size = lr * (0.2 * max(ahead.shape[1:]) ** 0.5)
+            steps = ahead.copy_(directions).mul_(size).unflatten(2, (*shape[2:], shape[1]))
+            updates += steps.movedim(-1, 2)
+        torch._foreach_mul_(weights, 1 - lr * decay)
+        torch._foreach_sub_(weights, updates)
 
     def _adam(self, parameters: list[Tensor], lr: Scalar) -> None:
         states = [self.state[parameter] for parameter in parameters]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from unshaken.runtime import Network
-from unshaken.runtime.replay import Scalar
+from unshaken.runtime.fused import Scalar
 from unshaken.settings import NonNegative, Settings, Share
 from unshaken.training.parts.muon import MuonWithAdam
 from unshaken.training.parts.perturbation import perturbable

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from unshaken.runtime import keeping_buffers
+from unshaken.runtime import fused, keeping_buffers
 from unshaken.settings import Count, Positive, Settings, Share
 from unshaken.training.parts.schedules import has_begun
 from unshaken.training.step import Step
@@ -60,21 +60,18 @@ class Perturbation(Settings):
         self, step: Step, weights: list[Tensor], training_loss: Callable[[Step], Tensor]
     ) -> list[Tensor]:
         """Leaves the weights perturbed."""
-        origin = [weight.detach().clone() for weight in weights]
-        radii = self.size * self._norms(origin)
-        ascent = [torch.zeros_like(weight) for weight in origin]
+        origin = fused.clones(weights)
+        radii, ascent = self.size * self._norms(origin), list[Tensor]()
         for _ in range(self.rounds):
             loss = self._loss(step, training_loss)
             gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
             step.passes.clear()
             step.share.average(gradients)
-            with torch.no_grad():
-                torch._foreach_add_(ascent, gradients)
-                factors = list(radii / (self._norms(ascent) + 1e-20))
-                for weight, *terms in zip(weights, origin, ascent, factors, strict=True):
-                    torch.addcmul(*terms, out=weight)
-        torch._foreach_mul_(ascent, factors)
-        return ascent
+            ascent = [*(torch._foreach_add(ascent, gradients) if ascent else gradients)]
+            factors = radii / (self._norms(ascent) + 1e-20)
+            shift = [*torch._foreach_mul(ascent, [*factors] if factors.ndim else factors)]
+            fused.copy(zip(weights, torch._foreach_add(origin, shift), strict=True))
+        return shift
 
     def _loss(self, step: Step, training_loss: Callable[[Step], Tensor]) -> Tensor:
         if self.objective == "training-loss":
@@ -87,4 +84,4 @@ class Perturbation(Settings):
 
     def _norms(self, tensors: list[Tensor]) -> Tensor:
         norms = torch.stack(torch._foreach_norm(tensors))
-        return norms if self.scale == "per-tensor" else norms.norm().expand(len(norms))
+        return norms if self.scale == "per-tensor" else norms.norm()

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from unshaken.errors import InputError
-from unshaken.runtime.replay import Scalar
+from unshaken.runtime.fused import Scalar
 from unshaken.settings import NonNegative, Settings, Share
 from unshaken.training.clock import Clock
 

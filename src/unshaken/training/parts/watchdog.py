@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import torch
 import torch.nn.functional as F
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from unshaken.attacks import white_box
 from unshaken.settings import Count, Settings, Share
@@ -46,9 +46,8 @@ class Watch:
     def due(self, clock: Clock) -> bool:
         return self.level + 1 < len(self.attacks) and clock.step % self.watchdog.every == 0
 
-    def audit(self, step: Step) -> bool:
-        """Judge this step's examples. Returns whether the weights were taken back."""
-        shortfall, model = _shortfall(step), step.network.module
+    def judge(self, shortfall: float, model: nn.Module) -> bool:
+        """After an audited step. Returns whether the weights were taken back."""
         self.shortfall = (self.shortfall + shortfall) / 2
         collapsed = shortfall > self.watchdog.collapse and bool(self.sound_weights)
         if collapsed:
@@ -67,16 +66,18 @@ class Watch:
         vars(self).update(state)
 
 
-def _shortfall(step: Step) -> float:
+def audit(step: Step) -> Tensor:
+    """The shortfall of this step's examples."""
     count = max(2, AUDIT_IMAGES // step.share.team.size)
     rows = slice(min(count, step.network.runtime.micro_batch_size or count))
     model, labels = step.network.evaluating, step.labels[rows]
     clean, cheap = (step.images[view][rows] for view in ("clean", "adversarial"))
-    strong = AUDIT(model, clean, labels, step.threat)
-    with torch.no_grad():
-        logits = model(torch.cat([clean, cheap, strong]))
-        means = F.cross_entropy(logits, labels.repeat(3), reduction="none").view(3, -1).mean(1)
+    with step.network.uncompiled():  # each width of the blur would be compiled anew
+        strong = AUDIT(model, clean, labels, step.threat)
+        with torch.no_grad():
+            logits = model(torch.cat([clean, cheap, strong]))
+    means = F.cross_entropy(logits, labels.repeat(3), reduction="none").view(3, -1).mean(1)
     step.share.average([means])
-    base, reached, possible = means.tolist()
+    base, reached, possible = means
     # Harm too small to matter, as on an untrained network, is not worth a stronger attack.
-    return (possible - reached) / max(possible - base, 0.1)
+    return (possible - reached) / (possible - base).clamp_min(0.1)
