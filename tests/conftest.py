@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import card
 import numpy as np
 import pytest
 import torch
@@ -20,6 +21,20 @@ torch.set_num_threads(1)  # the toys are too small to share out
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=10, help="how often test_kills.py kills a run")
+    parser.addoption("--pretend-card", action="store_true", help="for the tests marked gpu")
+
+
+def pytest_configure(config):
+    if config.getoption("--pretend-card"):
+        card.install()
+
+
+@pytest.fixture
+def gpu(request):
+    """The name of a real card's device, or of the pretend one's."""
+    if request.config.getoption("--pretend-card"):
+        return card.NAME
+    return "cuda" if torch.cuda.is_available() else pytest.skip("no card")
 
 
 @pytest.fixture(autouse=True)

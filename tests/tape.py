@@ -50,5 +50,5 @@ def _replay(calls):
         for func, args, kwargs, result in calls:
             again = func(*args, **kwargs)
             for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
-                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                if torch.is_tensor(old) and old is not new:
                     old.copy_(new)

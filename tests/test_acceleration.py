@@ -1,7 +1,12 @@
-"""Everything about the GPU path that a CPU can check. test_gpu.py has the rest."""
+"""The parts of the GPU path and their guards, on a CPU. test_gpu.py runs them together."""
 
+import json
+import os
+import subprocess
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,11 +19,14 @@ from toys import Around, patterns, tiny_cnn, untimed
 
 import unshaken
 from unshaken import losses, models
+from unshaken.data import open_data
 from unshaken.evaluation import pace, subject
-from unshaken.runtime import Runtime, compiling, hardware, replay
+from unshaken.runtime import ALONE, Network, Runtime, compiling, hardware, replay
 from unshaken.runtime.folding import Folded, foldable
 from unshaken.training import acceleration
-from unshaken.training.presets import PRESETS
+from unshaken.training.batches import Batches
+from unshaken.training.parts import Selection
+from unshaken.training.validation import Validator
 
 DATA, VAL = patterns(197, noise=0.3), patterns(8, seed=1)
 
@@ -53,44 +61,8 @@ def train(model, method, **options):
     return untimed(run.history), seen[-1].model.state_dict()
 
 
-def shortened(name):
-    """Two steps of an attack or of a weight search show all that ten do."""
-    method = PRESETS[name]
-    if getattr(method.attack, "steps", 1) > 2:
-        method = method.but(attack={"steps": 2})
-    return (
-        method.but(perturbation={"rounds": min(2, method.perturbation.rounds)})
-        if method.perturbation
-        else method
-    )
-
-
-CASES = {name: shortened(name) for name in PRESETS} | {
-    "adam": shortened("fbf").but(optimiser={"kind": "adam"}, lr=0.005),
-    "muon in a cycle": shortened("nuat-wa").but(optimiser={"kind": "muon"}, lr=0.01, warmup=0.2),
-    "escalating": shortened("fast").but(watchdog={"every": 12, "tolerance": 0, "collapse": 0.01}),
-}
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_replayed_steps_with_folded_batch_norm_train_as_plain_ones_do(name, accelerators, capsys):
-    model = nn.Sequential(nn.Dropout(0.1), tiny_cnn()).double()
-    plain = train(model, CASES[name], accelerate="never")
-    assert_close(train(model, CASES[name]), plain, rtol=1e-5, atol=1e-7, check_dtype=False)
-    (accelerator,), said = accelerators, capsys.readouterr().err
-    assert "Cannot" not in said and isinstance(
-        accelerator.networks[0].folded.twin[1][1], nn.Identity
-    )
-    assert accelerator.replayer.replays >= 16  # of 52 steps
-
-
-@pytest.mark.parametrize(
-    "quirk",
-    [lambda x: x / x.max().item(), lambda x: x + 0 * x[x > 0.5].sum()],
-    ids=["host read", "shape from data"],
-)
-def test_a_model_that_cannot_be_recorded_says_so_once_and_runs_plainly(quirk, accelerators, capsys):
-    model = Around(tiny_cnn(), before=quirk).double().train()
+def test_a_model_whose_shapes_depend_on_data_says_so_once_and_runs_plainly(accelerators, capsys):
+    model = Around(tiny_cnn(), before=lambda x: x + 0 * x[x > 0.5].sum()).double().train()
     assert_close(train(model, "nuat", epochs=2), train(model, "nuat", epochs=2, accelerate="never"))
     assert (
         capsys.readouterr().err.count("Cannot record") == 1 and not accelerators[0].replayer.replays
@@ -163,6 +135,42 @@ def test_only_a_long_job_is_compiled_and_with_no_graph_break(accelerators, monke
     assert len(graphs) == 3 and "Cannot" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("small-cnn", "m-lenet", "vgg11-x0.1", "resnet18-x0.1", "resnet18-nuat-x0.1"),
+        *("preact-resnet18-x0.1", "wrn-10-1", "wrn-10-1-nuat", "imagenet-resnet18"),
+    ],
+)
+def test_each_pass_of_a_named_network_traces_whole_in_bfloat16(name):
+    model = models.Standardised(models.build(name, (3, 32, 32), 10), [0.5], [0.3])
+    runtime, images = Runtime(torch.device("cpu"), bfloat16=True), torch.rand(2, 3, 32, 32)
+    graphs = []
+
+    def noting(graph, _):
+        graphs.append(graph)
+        return lambda *_: (torch.zeros(2, 10),)  # nothing runs, since a CPU may lack bfloat16
+
+    torch.compiler.reset()
+    forward = torch.compile(runtime.forward, backend=noting, fullgraph=True, dynamic=False)
+    forward(model.train(), images)
+    forward(Folded(model, foldable(model, images), torch.bfloat16).twin, images.requires_grad_())
+    assert len(graphs) == 2
+
+
+def test_compiled_code_is_right_and_serves_the_next_process(tmp_path):
+    def compile_once():
+        environment = os.environ | {"UNSHAKEN_DATA": "cache"}
+        environment.pop(compiling.CACHE, None)
+        script = [sys.executable, Path(__file__).with_name("compiled_run.py")]
+        return json.loads(subprocess.check_output(script, env=environment))
+
+    cold, warm = compile_once(), compile_once()
+    assert "compilation" in cold["acceleration"] and cold["gap"] < 1e-6
+    assert cold["compiled"] > 0 and warm["compiled"] == 0 and warm["gap"] < 1e-6
+    assert any(Path("cache/compiled").iterdir())
+
+
 def test_a_compiler_that_fails_or_miscompiles_is_dropped(accelerators, monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda forward, **_: lambda model, x: -forward(model, x))
     model = tiny_cnn().double()
@@ -207,19 +215,6 @@ def test_the_nuclear_norm_by_products_at_zero_and_at_nan(monkeypatch):
     assert losses.nuclear_norm(zero + torch.nan, zero).isnan()
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name != "nuat-hybrid"])
-def test_no_tensor_of_a_step_is_left_on_the_host(name, monkeypatch):
-    """The meta device has no values, and refuses to mix with the CPU."""
-    monkeypatch.setattr(type(PRESETS[name].optimiser), "build", lambda *_: None)
-    trainer = unshaken.Trainer(
-        tiny_cnn().to("meta"), shortened(name), eps=0.1, batches=10, epochs=10, images=9
-    )
-    trainer.clock.step, rows = 71, torch.arange(4, device="meta")
-    with trainer.loss(torch.empty(4, 3, 8, 8, device="meta"), rows, rows) as loss:
-        loss.backward()
-    assert loss.is_meta and all(table.is_meta for table in trainer.tables.values())
-
-
 def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict(
     victim, monkeypatch
 ):
@@ -241,6 +236,29 @@ def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict
     )
     broken = result.adversarial[~result.robust]
     assert (model(broken).argmax(1) != data[1][~result.robust]).all()
+
+
+def test_a_batch_shrinks_to_what_a_card_has_room_for(monkeypatch):
+    model, image = nn.Sequential(nn.Tanh(), nn.Tanh()), torch.rand(1, 1, 10, 10)
+    each = 2 * 100 * 4  # both layers keep their output
+    for images, expected in (10_000, 1024), (300, 256), (20, 16), (0, 2):
+        monkeypatch.setattr(pace, "spare_memory", lambda _, n=images: n * each * pace.HEADROOM)
+        assert pace.ON_GPU.batch_size(model, image) == expected
+
+
+def test_validation_on_a_gpu_has_few_shapes_and_the_same_score(victim, monkeypatch):
+    network, sizes = Network(victim[0], Runtime(torch.device("cpu"))), set()
+    images = Batches(open_data(victim[1:]).testing(), network.runtime, torch.float32)
+
+    def score():
+        validator = Validator(network, victim[1], unshaken.Threat(0.1), least=8)
+        return validator(network, images, Selection(attack="i-fgsm"), ALONE)
+
+    expected = score()
+    monkeypatch.setitem(pace.PACES, "cpu", pace.ON_GPU)
+    with victim[0].register_forward_hook(lambda _, __, logits: sizes.add(len(logits))):
+        assert score() == expected and 0 < expected.robust < expected.clean
+    assert 128 in sizes and sizes <= {16, 32, 64, 128}
 
 
 def test_a_verdict_on_a_gpu_switches_tensor_float_off_and_on_again():

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from unshaken import InputError, Threat, losses
 from unshaken.evaluation.result import wilson_interval
 from unshaken.threat import format_eps, parse_eps
-from unshaken.training.parts.muon import orthogonalise
+from unshaken.training.parts.muon import MuonWithAdam, orthogonalise
 
 threats = st.builds(Threat, st.floats(0, 0.9), st.sampled_from(["linf", "l2"]))
 shapes = st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(1, 7), st.integers(1, 7))
@@ -101,6 +101,27 @@ def test_muon_keeps_the_singular_vectors_and_evens_out_their_values(shape):
     core = u.T @ orthogonalise(matrix[None])[0] @ vh.T
     assert_close(core, core.diag().diag(), atol=1e-3, rtol=0)
     assert 0.6 < core.diag().min() <= core.diag().max() < 1.25
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_muon_moves_each_weight_by_its_own_equation(layout):
+    shapes = [(6, 4, 3, 3), (6, 4, 3, 3), (8, 2, 1, 1), (5, 7)]
+    weights = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+    weights[:3] = [weight.to(memory_format=layout) for weight in weights[:3]]
+    expected, velocities = [weight.clone() for weight in weights], [0] * len(weights)
+    optimiser = MuonWithAdam(weights, [], 0.1, momentum=0.9, weight_decay=0.5, bfloat16=False)
+    for _ in range(2):
+        for i, weight in enumerate(weights):
+            weight.grad = gradient = torch.randn_like(weight)
+            velocities[i] = 0.9 * velocities[i] + 0.1 * gradient
+            ahead = (0.9 * velocities[i] + 0.1 * gradient).flatten(1)
+            u, s, vh = torch.linalg.svd(ahead / ahead.norm(), full_matrices=False)
+            for _ in range(3):
+                s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+            step = 0.2 * max(ahead.shape) ** 0.5 * (u * s) @ vh
+            expected[i] = 0.95 * expected[i] - 0.1 * step.view(weight.shape)
+        optimiser.step()
+    assert_close(weights, expected)
 
 
 def test_the_interval_is_wilsons():

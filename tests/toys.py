@@ -6,6 +6,8 @@ import torch
 from PIL import Image
 from torch import nn
 
+from unshaken.training.presets import PRESETS
+
 
 def patterns(count, classes=10, shape=(3, 8, 8), seed=0, noise=0.15):
     """Noisy copies of one random picture per class. Every seed has the same pictures."""
@@ -73,6 +75,25 @@ def save_folder(folder, images, labels, names=None):
         place.mkdir(parents=True, exist_ok=True)
         pixels = (image * 255).round().byte().permute(1, 2, 0).squeeze(2).numpy()
         Image.fromarray(pixels).save(place / f"{number:04}.png")
+
+
+def brief_methods():
+    """Every preset, and a few mixtures. Two steps of an attack or a search show all that ten do."""
+    methods = {}
+    for name, method in PRESETS.items():
+        if getattr(method.attack, "steps", 1) > 2:
+            method = method.but(attack={"steps": 2})
+        if method.perturbation and method.perturbation.rounds > 2:
+            method = method.but(perturbation={"rounds": 2})
+        methods[name] = method
+    return methods | {
+        "adam": methods["fbf"].but(optimiser={"kind": "adam"}, lr=0.005),
+        "muon in a cycle": methods["nuat-wa"].but(optimiser={"kind": "muon"}, lr=0.01),
+        "warming up": methods["fast"].but(warmup=0.5),
+        "often audited": methods["fast"].but(watchdog={"every": 2, "tolerance": 1, "collapse": 1}),
+        "escalating": methods["fast"].but(watchdog={"every": 12, "tolerance": 0, "collapse": 0.01}),
+        "alarmed": methods["nuat-hybrid"].but(attack={"bar": (2, 2)}),
+    }
 
 
 def untimed(history):

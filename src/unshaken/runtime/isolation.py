@@ -16,24 +16,23 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
     """Seeded randomness, gradients on and autocast off. All are put back afterwards."""
     before = random_state(device)
     try:
-        reseed(seed, device)
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
             torch.autocast(device.type, enabled=False),
         ):
+            reseed(seed, device)
             yield
     finally:
         set_random_state(before, device)
 
 
 def reseed(seed: int, device: torch.device) -> None:
-    """The generators of the CPU and of this one device."""
+    """The generators of the CPU and of this one device, which `isolated` has made current."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
-        seeded = torch.Generator(device).manual_seed(seed)
-        set_random_state({"device": seeded.get_state()}, device)
+        torch.get_device_module(device).manual_seed(seed)
 
 
 def seed_for(*place: object) -> int:

@@ -155,16 +155,14 @@ def train_from(
     with isolated(config.seed, device), reusing_memory(), ExitStack() as stack:
         with advising_on_memory("Lower image_size, or use a smaller model."):
             plan = _agreed(make_plan(config, objects, device, team, display, stored))
-            loop = Loop(plan, display, start, callbacks)
+            loop = Loop(plan, display, start, callbacks, objects.home)
         folder = team.led(lambda: stack.enter_context(claim.held(plan))) if claim else None
         if folder and team.led(lambda: folder.facts().finished):
             # In the plain layout, as a run delivers it: the other rounds differently.
-            return _finished(folder, Runtime(device).arrange(plan.model), objects.trust)
+            model = Runtime(device).arrange(plan.model).to(objects.home)
+            return _finished(folder, model, objects.trust)
         display.say(summary(plan))
-        run = loop.run(folder)
-    original = next(objects.model.parameters()) if objects.model is not None else None
-    run.model.to("cpu" if original is None else original.device)
-    return run
+        return loop.run(folder)
 
 
 def _finished(run: RunFolder, model: nn.Module | str | None, trust: bool) -> Run:

@@ -132,11 +132,11 @@ def _restore(trainer: Trainer, state: dict[str, Any]) -> None:
     trainer.tables.update({name: table.to(device) for name, table in state["tables"].items()})
     moments = {int(position): entry for position, entry in state["optimiser"].items()}
     trainer.optimiser.load_state_dict(trainer.optimiser.state_dict() | {"state": moments})
-    # Fused kernels walk raw memory, so each moment must have its weight's layout.
+    # Fused kernels walk raw memory, so each moment must have its weight's device and layout.
     for weight, entry in trainer.optimiser.state.items():
         for key, moment in entry.items():
-            if moment.shape == weight.shape:
-                entry[key] = torch.empty_like(weight).copy_(moment)
+            like = weight if moment.shape == weight.shape else moment
+            entry[key] = torch.empty_like(like, device=device).copy_(moment)
 
 
 def how_to_continue(folder: Path, config: Config, team: Team) -> str:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from unshaken.errors import DivergedError, Interrupted, TrainingError
@@ -51,8 +52,14 @@ class Run:
 
 class Loop:
     def __init__(
-        self, plan: Plan, display: Display, start: float, callbacks: Sequence[Callback] = ()
+        self,
+        plan: Plan,
+        display: Display,
+        start: float,
+        callbacks: Sequence[Callback] = (),
+        home: torch.device | str = "cpu",
     ) -> None:
+        self.home = home
         self.plan, self.team, self.display, self.callbacks = plan, plan.team, display, callbacks
         runtime, dtype = plan.runtime, parameter_type(plan.model)
         if self.team.size > 1:  # the user's own code may have initialised each copy differently
@@ -237,7 +244,7 @@ class Loop:
         return self.plan.facts.intake.attach(copy.eval())
 
     def _result(self) -> Run:
-        best, model = self.record.best[False], self._plain_copy(self.plan.model)
+        best, model = self.record.best[False], self._plain_copy(self.plan.model).to(self.home)
         model.load_state_dict(best.weights or {})
         findings = list(self.record.facts(finished=True).findings)
         path = self.folder.path if self.folder else None

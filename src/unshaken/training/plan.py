@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from unshaken.data import Images
@@ -24,6 +25,12 @@ class Objects:
     trust: bool = False
     verdict_follows: bool = False
     """The caller goes on to evaluate the run, so some images must be kept for that."""
+
+    @property
+    def home(self) -> torch.device:
+        """Where the caller gets the trained model: beside the one that they gave."""
+        weights = () if self.model is None else self.model.parameters()
+        return next((weight.device for weight in weights), torch.device("cpu"))
 
 
 @dataclass(frozen=True)

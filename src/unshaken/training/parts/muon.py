@@ -4,7 +4,7 @@ PyTorch's own takes only two-dimensional weights, and always works in bfloat16, 
 slow on a processor that has to emulate it.
 """
 
-from itertools import groupby
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -24,11 +24,6 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         return orthogonalise(matrices.mT).mT
     size = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
     return newton_schulz(matrices / size.clamp_min(1e-12), [QUINTIC] * ROUNDS)
-
-
-def _as_matrix(weight: Tensor) -> Tensor:
-    """The order of the columns does not matter, so take the one that needs no copy."""
-    return weight.movedim(1, -1).flatten(1)
 
 
 class MuonWithAdam(torch.optim.Optimizer):
@@ -63,17 +58,19 @@ class MuonWithAdam(torch.optim.Optimizer):
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         fused.blend(zip(velocities, gradients, strict=True), 1 - momentum)
         fused.blend(zip(gradients, velocities, strict=True), momentum)  # Nesterov
-        updates: list[Tensor] = []
-        weights = sorted(weights, key=Tensor.size)
-        for shape, alike in groupby(weights, Tensor.size):  # these share their kernels
-            ahead = torch.stack([_as_matrix(w.grad) for w in alike if w.grad is not None])
-            directions = orthogonalise(ahead.bfloat16() if self.bfloat16 else ahead)
-            # Scaled to the size of Adam's updates, so that one learning rate serves both.
-            size = lr * (0.2 * max(ahead.shape[1:]) ** 0.5)
-            steps = ahead.copy_(directions).mul_(size).unflatten(2, (*shape[2:], shape[1]))
-            updates += steps.movedim(-1, 2)
         torch._foreach_mul_(weights, 1 - lr * decay)
-        torch._foreach_sub_(weights, updates)
+        alike = defaultdict(list)  # weights of one shape share their kernels
+        for weight, ahead in zip(weights, gradients, strict=True):
+            if not weight.is_contiguous():  # any order of the columns does, so take the memory's
+                weight, ahead = weight.movedim(1, -1), ahead.movedim(1, -1)
+            alike[weight.shape].append((weight, ahead))
+        for pairs in alike.values():
+            steps = torch.stack([ahead for _, ahead in pairs])
+            matrices = steps.view(*steps.shape[:2], -1)
+            directions = orthogonalise(matrices.bfloat16() if self.bfloat16 else matrices)
+            # Scaled to the size of Adam's updates, so that one learning rate serves both.
+            matrices.copy_(directions).mul_(lr * (0.2 * max(matrices.shape[1:]) ** 0.5))
+            torch._foreach_sub_([weight for weight, _ in pairs], steps.unbind())
 
     def _adam(self, parameters: list[Tensor], lr: Scalar) -> None:
         states = [self.state[parameter] for parameter in parameters]
