@@ -1,14 +1,14 @@
 """ResNet-18 on CIFAR-10 at 8/255, on one GPU. Each result goes to the JSON file as it comes.
 
 The default parts are planned for ten minutes on an H100. The others are `recipes`, `nuat` and
-`boundary`.
-What could not be folded, compiled or recorded is said on stderr.
-`--model` and `--images` shrink it, to try the script itself on a CPU.
+`boundary`. `--model`, `--images` and `--epochs` shrink it, to try the script itself on a CPU.
 """
 
 import json
+import multiprocessing
 import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -20,17 +20,14 @@ import unshaken
 from unshaken import models
 from unshaken.runtime import pick_device
 
-EPS, PEER_IMAGES, REFERENCE_IMAGES = 8 / 255, 12_800, 200
-LARGE = {"batch_size": 512, "activation": "silu", "augment": "crop-flip"}
-CONSISTENT = [
-    {"kind": "cross-entropy", "view": "clean"},
-    {"kind": "consistency", "distance": "kl", "weight": 6},
-]
+EPS, PEER_IMAGES = 8 / 255, 12_800
+FAST = {"activation": "silu"}  # as `train` chooses on a GPU, when it is given no model
+CONSISTENT = unshaken.method("fast").adding({"kind": "consistency", "distance": "kl", "weight": 2})
 RECIPES = {
     "as it is": {},
-    "large batches and SiLU": LARGE,
-    "and averaging": LARGE | {"method": unshaken.method("fast", averaging={})},
-    "and consistency": LARGE | {"method": unshaken.method("fast", averaging={}, loss=CONSISTENT)},
+    "batches of 512": {"batch_size": 512, "lr": 0.02},
+    "two steps": {"method": unshaken.method("fast", attack={"steps": 2, "size": 0.75})},
+    "consistency": {"method": CONSISTENT},
 }
 
 
@@ -39,37 +36,32 @@ class Bench:
         self.args, self.device, self.model = args, pick_device(), None
         self.training = load(args.data, "cifar10", "train", args.images)
         self.test = load(args.data, "cifar10", "test", args.images)
-        self.train = partial(unshaken.train, args.model, self.training, eps=EPS)
-
-    def verdict(self, model):
-        result = unshaken.evaluate(model, self.test, eps=EPS)
-        keys = "clean_accuracy", "robust_accuracy", "seconds", "passes", "count"
-        return {key: getattr(result, key) for key in keys}
+        self.held_out = max(10, args.images // 50)
+        self.train = partial(unshaken.train, args.model, self.training, eps=EPS, val=self.held_out)
 
     def start(self):
-        """The same short job twice in this process: with an empty cache, then a full one."""
-        job = partial(self.train, epochs=1, limit=1280, val=100, accelerate="compile")
-        cold = timed(job)[1]
-        torch.compiler.reset()
-        return {"cold_seconds": cold, "warm_seconds": timed(job)[1]}
+        """Ten steps of `fast` in a new process: with an empty compile cache, then a full one."""
+        seconds = {}
+        for cache in "cold_seconds", "warm_seconds":
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                seconds[cache] = process.submit(_first_steps, self.args).result()
+        return seconds
 
     def fast(self):
-        run, seconds = timed(self.train, minutes=self.args.minutes, accelerate="compile")
-        self.model = run.model
-        return {"training_seconds": seconds, "epochs": len(run.history), **self.verdict(run.model)}
+        self.model, outcome = self._with_a_warm_cache(**FAST, minutes=self.args.minutes)
+        return outcome
 
     def at(self):
         """Seconds per 1,000 images, after each has warmed up. Only ours validates too."""
-        first, second = self.train(method="at", epochs=2, accelerate="compile").history
-        ours = 1000 * (second["seconds"] - first["seconds"]) / len(self.training[1])
-        rates = {"ours": ours}
-        for name, loop in {
-            "torchattacks": peers.torchattacks_loop,
-            "autocast": peers.autocast_loop,
-        }.items():
+        run = self.train(method="at", epochs=2, accelerate="compile")
+        first, second = (row["seconds"] for row in run.history)
+        ours = 1000 * (second - first) / (len(self.training[1]) - self.held_out)
+        rates = {"acceleration": run.acceleration, "ours": ours}
+        loops = {"torchattacks": peers.torchattacks_loop, "autocast": peers.autocast_loop}
+        for name, loop in loops.items():
             model = models.build(self.args.model, (3, 32, 32), 10).to(self.device)
             images, labels = (each[:PEER_IMAGES].to(self.device) for each in self.training)
-            epoch = partial(self._finished, loop, model)
+            epoch = partial(_finished, loop, model)
             epoch(images[:256], labels[:256])
             rates[name] = 1000 * timed(epoch, images, labels)[1] / len(labels)
             rates[f"speed_against_{name}"] = rates[name] / ours
@@ -80,7 +72,7 @@ class Bench:
         from pyautoattack import AutoAttack
 
         model = (self.model or self.train(epochs=5).model).to(self.device)
-        images, labels = (each[:REFERENCE_IMAGES].to(self.device) for each in self.test)
+        images, labels = (each[: self.args.subset].to(self.device) for each in self.test)
         ours = unshaken.evaluate(model, (images, labels), eps=EPS)
         attack = AutoAttack(model, norm="Linf", eps=EPS, seed=0, device=self.device)
         (examples, _), seconds = timed(
@@ -88,6 +80,7 @@ class Bench:
         )
         theirs = (model(examples).argmax(1) == labels).cpu()
         return {
+            "images": len(labels),
             "ours": int(ours.robust.sum()),
             "autoattack": int(theirs.sum()),
             "missed": int((ours.robust & ~theirs).sum()),
@@ -96,27 +89,50 @@ class Bench:
 
     def recipes(self):
         """Changes to `fast` that may suit a card, each for a third of the time."""
-        options = {"minutes": self.args.minutes / 3, "accelerate": "compile"}
-        runs = ((name, self.train(**options, **changes)) for name, changes in RECIPES.items())
-        return {name: self.verdict(run.model) for name, run in runs}
+        trial = partial(self._with_a_warm_cache, **FAST, minutes=self.args.minutes / 3)
+        return {name: trial(**changes)[1] for name, changes in RECIPES.items()}
 
     def nuat(self):
-        run, seconds = timed(self.train, method="nuat-wa")
-        return {"training_seconds": seconds, **self.verdict(run.model)}
+        return self._with_a_warm_cache(method="nuat-wa", epochs=self.args.epochs or None)[1]
 
     def boundary(self):
-        runs = (self.train(method=name, epochs=self.args.epochs) for name in ("at-te", "at-te-bs"))
-        return {run.config.method: self.verdict(run.model) for run in runs}
+        trial = partial(self._with_a_warm_cache, epochs=self.args.epochs or 20)
+        return {name: trial(method=name)[1] for name in ("at-te", "at-te-bs")}
 
-    def _finished(self, loop, model, images, labels):
-        return next(loop(model, images, labels, EPS, epochs=1).parameters()).sum().item()
+    def briefly(self, **options):
+        limit = 10 * options.get("batch_size", 128)
+        self.train(**options | {"epochs": 1, "minutes": None}, limit=limit, accelerate="compile")
+
+    def _with_a_warm_cache(self, **options):
+        self.briefly(**options)
+        torch.compiler.reset()  # only the cache on disk may help
+        run, seconds = timed(self.train, **options, accelerate="compile")
+        verdict = unshaken.evaluate(run.model, self.test, eps=EPS)
+        return run.model, {
+            "acceleration": run.acceleration,
+            "training_seconds": seconds,
+            "epochs": len(run.history),
+            "clean_accuracy": verdict.clean_accuracy,
+            "robust_accuracy": verdict.robust_accuracy,
+            "test_images": verdict.count,
+            "verdict_seconds": verdict.seconds,
+        }
+
+
+def _first_steps(args):
+    torch.set_num_threads(args.threads)
+    return timed(Bench(args).briefly, **FAST)[1]
+
+
+def _finished(loop, model, images, labels):
+    return next(loop(model, images, labels, EPS, epochs=1).parameters()).sum().item()
 
 
 def main():
     args = arguments(
         __doc__,
         **{"parts": ["start", "fast", "at", "reference"], "model": "resnet18", "images": 50_000},
-        **{"minutes": 3.0, "epochs": 20, "json": Path("runs/gpu.json")},
+        **{"minutes": 3.0, "epochs": 0, "subset": 500, "json": Path("runs/gpu.json")},
     )
     torch.backends.cudnn.benchmark = True  # as the peers' users would set it
     args.json.parent.mkdir(parents=True, exist_ok=True)

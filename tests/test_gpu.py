@@ -74,6 +74,21 @@ def test_either_precision_learns(precision, train):
     assert run.history[-1]["loss"] < 0.9 * run.history[0]["loss"]
 
 
+@pytest.mark.parametrize(("method", "activation"), [("fast", "silu"), ("fgsm", "relu")])
+def test_the_usual_model_is_a_resnet_and_opens_again(method, activation, train):
+    run = train(
+        None,
+        method,
+        data=patterns(20),
+        epochs=1,
+        out="run",
+        precision="float32",
+        accelerate="never",
+    )
+    assert (run.config.model, run.config.activation) == ("resnet18", activation)
+    assert_close(unshaken.load("run")(VAL[0]), run.model(VAL[0]))
+
+
 def test_models_and_data_come_back_where_they_were(train, gpu):
     def place_of(run):
         return next(run.model.parameters()).device.type

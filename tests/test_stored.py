@@ -8,6 +8,7 @@ import pytest
 from toys import patterns, tiny_cnn
 
 import unshaken
+from unshaken.evaluation.candidate import Candidate
 from unshaken.runs import RunFolder
 from unshaken.runs.config import FORMAT
 
@@ -38,6 +39,15 @@ def test_an_unfinished_run_resumes(version):
     run = unshaken.resume("run", model=tiny_cnn(seed=3), data=patterns(200))
     assert run.history[:2] == before and [row["epoch"] for row in run.history] == [1, 2, 3, 4]
     assert run.history[2]["train_accuracy"] > 0.9 and RunFolder("run").config().format == FORMAT
+
+
+@pytest.mark.parametrize("version", FORMATS)
+@pytest.mark.parametrize("limit", [None, 5])
+def test_a_run_still_knows_its_training_images(version, limit):
+    shutil.copytree(STORED / f"format-{version}/unfinished", "run")
+    candidate = Candidate("run", network=tiny_cnn())
+    result = unshaken.evaluate(candidate, patterns(200), suite="fgsm", limit=limit)
+    assert f"Not a test set: {limit or 200} of" in " ".join(result.findings)
 
 
 def test_an_export_brings_its_preprocessing_and_classes():

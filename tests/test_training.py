@@ -281,3 +281,10 @@ def test_bad_input_is_refused_before_anything_is_written(options, message, tmp_p
     with pytest.raises(InputError, match=message):
         train(**options, out="run")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_batch_of_one_is_refused_only_for_a_model_that_needs_more():
+    few = patterns(12)
+    assert train(tiny_cnn(), few, batch_size=1, epochs=1, val=2).history
+    with pytest.raises(InputError, match="one image at a time"):
+        train(nn.Sequential(tiny_cnn(), nn.BatchNorm1d(10)), few, batch_size=1, val=2)

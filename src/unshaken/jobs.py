@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from unshaken import attacks, models, studies
+from unshaken import attacks, models
 from unshaken.data import NAMED_DATA
 from unshaken.errors import Interrupted, choose
 from unshaken.evaluation import suites
@@ -75,6 +75,8 @@ def labels_from_flag(text: str) -> dict[str, Any]:
 
 def catalogue(kind: str) -> dict[str, str]:
     """Names, each with a line about it."""
+    from unshaken import studies  # which no other job should wait for
+
     kinds = {
         "methods": presets.SUMMARIES,
         "attacks": {

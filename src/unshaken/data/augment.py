@@ -14,6 +14,7 @@ from unshaken.threat import per_image
 
 DRAWS = 3  # per image
 FROM_FILES = "resized-crop"  # cut from each whole picture by the workers, and then mirrored here
+EPOCHS_BEFORE_WIDENING = 10
 
 Augmentation = Callable[[Tensor, Tensor], Tensor]
 
@@ -41,10 +42,17 @@ AUGMENTATIONS: dict[str, Augmentation] = {
     "shift-flip": lambda images, draws: flip(crop(images, draws, 16), draws),
     FROM_FILES: flip,
 }
+AUGMENTATIONS["widening"] = AUGMENTATIONS["shift-flip"]
+
+
+def augmentation(name: str, epoch: int) -> Augmentation:
+    """Wide crops slow the first epochs down, and pay once the images could be learnt by heart."""
+    widened = name == "widening" and epoch >= EPOCHS_BEFORE_WIDENING
+    return AUGMENTATIONS["crop-flip" if widened else name]
 
 
 def usual_augmentation(shape: tuple[int, ...], light: bool) -> str:
     """As in the papers, colour photographs are moved and mirrored, and grey symbols are not."""
     if shape[0] == 3 and min(shape[1:]) >= 32:
-        return "shift-flip" if light else "crop-flip"
+        return "widening" if light else "crop-flip"
     return "none"

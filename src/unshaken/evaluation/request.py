@@ -72,7 +72,8 @@ def opened(
         reusing_memory(),
         advising_on_memory("Lower batch_size, the number of images in one pass."),
     ):
-        request = _open(candidate, data, eps, norm, options, device)
+        whole = _open(candidate, data, eps, norm, options, device)
+        request = replace(whole, images=whole.images.limited(options.limit))
         probe, _ = request.batch(slice(PROBE_IMAGES))
         with examined(request.model, probe, request.threats[0], options.batch_size) as subject:
             intake, numbered = candidate.intake_with(subject.classes), request.source.numbered
@@ -80,7 +81,7 @@ def opened(
             images.check_labels(subject.classes)
             _tell_matches(request.images, images, display)
             images = loaded(images, display, team, keep=team.size == 1)
-            doubts = [*request.findings, *_familiar(candidate, images)]
+            doubts = [*request.findings, *_familiar(candidate, whole.images, images)]
             yield replace(request, images=images, findings=doubts), subject
 
 
@@ -109,7 +110,7 @@ def _open(
     threats = sorted({source.threat(e, norm or "linf") for e in budgets}, key=lambda t: -t.eps)
     threats[0].check(images.shape)
     model = candidate.design.as_saved(images.shape)
-    return Request(model, images.limited(options.limit), source, threats, device, doubts)
+    return Request(model, images, source, threats, device, doubts)
 
 
 def _run_source(run: RunFolder, moved: str | None) -> Source:
@@ -122,27 +123,29 @@ def _held_out(run: RunFolder, source: Source) -> Images:
     """The run's test images: never those that it trained on."""
     config, facts = run.config(), run.facts()
     if config.test:
-        if source.framed(facts.framing).training().digest() != facts.hashes["data"]:
+        as_trained = source.framed(facts.framing).training()
+        if as_trained.digest() != facts.hashes["data"]:
             raise InputError(
                 f"{source.name} has changed since {run.path} held its test images out of it. "
                 "Restore it, or pass other test images as data."
             )
-        return hold_out(source.training(), config.test)[1]
+        images = as_trained if source.framing == facts.framing else source.training()
+        return hold_out(images, config.test)[1]
     if not source.has_test_split:
         raise InputError(f"{run.path} trained on all of {source.name}. Pass test images as data.")
     return source.testing()
 
 
-def _familiar(candidate: Candidate, images: Images) -> Iterator[str]:
+def _familiar(candidate: Candidate, whole: Images, chosen: Images) -> Iterator[str]:
     if not (run := candidate.run or candidate.origin):
         return
     if (seen := run.seen()) is not None:
-        count = int(torch.isin(images.fingerprints(), seen).sum())
-    else:
-        known = run.config().select_on == "val" and images.digest() in run.facts().hashes.values()
-        count = len(images) * known
+        count = int(torch.isin(chosen.fingerprints(), seen).sum())
+    else:  # format 1 knows only whole splits, and only arrays
+        splits = run.facts().hashes.values() if run.config().select_on == "val" else ()
+        count = len(chosen) * (not whole.paths and whole.digest() in splits)
     if count:
-        yield findings.seen_in_training(count, len(images))
+        yield findings.seen_in_training(count, len(chosen))
 
 
 def _tell_matches(given: Images, matching: Images, display: Display) -> None:

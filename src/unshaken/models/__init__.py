@@ -2,7 +2,13 @@
 
 from unshaken.models.catalogue import ACTIVATIONS, ARCHITECTURES, build, usual_model
 from unshaken.models.design import OTHER_FORMS, Design, portable_name, runs_code
-from unshaken.models.inspection import check_attackable, count_classes, digest, parameter_type
+from unshaken.models.inspection import (
+    check_attackable,
+    check_trains_on_one,
+    count_classes,
+    digest,
+    parameter_type,
+)
 from unshaken.models.intake import Intake
 from unshaken.models.layers import Standardise, Standardised
 
@@ -16,6 +22,7 @@ __all__ = [
     "Standardised",
     "build",
     "check_attackable",
+    "check_trains_on_one",
     "count_classes",
     "digest",
     "parameter_type",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from unshaken.errors import InputError, first_line
-from unshaken.runtime import Runtime, evaluation_mode, graph
+from unshaken.runtime import Network, Runtime, duplicate, evaluation_mode, graph
 from unshaken.runtime.hardware import at_least_two
 from unshaken.runtime.memory import is_out_of_memory
 
@@ -44,6 +44,18 @@ def check_attackable(model: nn.Module, example: Tensor) -> None:
             "No gradient reaches the model's input, so training could not attack it. Remove "
             "rounding, detach and no_grad from it. To freeze layers, use requires_grad_(False)."
         )
+
+
+def check_trains_on_one(model: nn.Module, example: Tensor) -> None:
+    runtime = Runtime(example.device)
+    try:
+        with torch.no_grad():
+            Network(duplicate(model), runtime).training(example[:1])
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"The model cannot train on one image at a time ({first_line(error)}). "
+            "Raise batch_size."
+        ) from None
 
 
 def parameter_type(model: nn.Module) -> torch.dtype:

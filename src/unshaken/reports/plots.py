@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from unshaken.reports.tables import one_line
+
 COLOURS = (
     *("#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2"),
     *("#db2777", "#65a30d", "#78350f", "#475569", "#111827"),
@@ -83,5 +85,5 @@ class Chart:
 
 
 def _short(name: str) -> str:
-    name = "".join(letter if letter.isprintable() else " " for letter in name)
+    name = one_line(name)
     return name if len(name) <= LONGEST_NAME else f"…{name[1 - LONGEST_NAME :]}"

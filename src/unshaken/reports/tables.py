@@ -38,12 +38,12 @@ class Table:
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", _one_line(text))
+    return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", one_line(text))
 
 
 def latex_text(text: str) -> str:
-    return "".join(LATEX.get(letter, letter) for letter in _one_line(text))
+    return "".join(LATEX.get(letter, letter) for letter in one_line(text))
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())

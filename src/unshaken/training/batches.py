@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from unshaken.data import Framing, Images, as_floats
-from unshaken.data.augment import AUGMENTATIONS, DRAWS, FROM_FILES
+from unshaken.data.augment import DRAWS, FROM_FILES, augmentation
 from unshaken.data.pictures import Pictures
 from unshaken.runs.config import Phase
 from unshaken.runtime import ALONE, Runtime, Share, Team
@@ -54,7 +54,9 @@ class Batches:
         for rows, pixels in self._fetched(parts, self.images.read):
             yield self._batch(pixels, rows, ALONE.share_of(len(rows)))
 
-    def shuffled(self, seed: int, phase: Phase, team: Team, skip: int) -> Iterator[Batch]:
+    def shuffled(
+        self, seed: int, phase: Phase, team: Team, epoch: int = 0, skip: int = 0
+    ) -> Iterator[Batch]:
         """This process's share of an epoch's batches, after the first `skip` of them.
 
         Order and augmentation follow from the seed alone, whatever the size of the team.
@@ -79,7 +81,7 @@ class Batches:
         parts = (rows[s.rows] for rows, s in zip(order.split(sizes)[skip:], shares, strict=True))
         draws_on_device = draws.to(self.runtime.device)
         for share, (rows, pixels) in zip(shares, self._fetched(parts, read), strict=True):
-            pixels = AUGMENTATIONS[self.augment](pixels, draws_on_device[rows])
+            pixels = augmentation(self.augment, epoch)(pixels, draws_on_device[rows])
             yield self._batch(framing.batch(pixels) if framing else pixels, rows, share)
 
     def _batch(self, pixels: Tensor, rows: Tensor, share: Share) -> Batch:

@@ -11,7 +11,7 @@ from unshaken import models
 from unshaken.errors import InputError
 from unshaken.runs import Config, Facts, RunFolder, files
 from unshaken.runs.config import FROM_PYTHON
-from unshaken.runtime import Team
+from unshaken.runtime import Network, Team
 from unshaken.training.findings import training_findings
 from unshaken.training.plan import Plan
 from unshaken.training.trainer import Trainer
@@ -24,16 +24,18 @@ class Record:
     def __init__(self, plan: Plan, trainer: Trainer, start: float) -> None:
         self.plan, self.trainer = plan, trainer
         self.start = start  # of the run, by time.monotonic, as if it had never paused
-        # By whether they are the live weights beside an average. The first is delivered.
-        self.networks = {False: trainer.delivered}
-        if plan.method.averaging:
-            self.networks[True] = trainer.network
-        self.best = {live: Best() for live in self.networks}
+        self.best = {False: Best()} | ({True: Best()} if plan.method.averaging else {})
         self.history: list[dict[str, float]] = []
         self.stopped_early = False
         self.epoch_began = 0.0
         """The share of the run that was done when this epoch began, which decides its phase."""
         self._written: dict[bool, int] = {}
+
+    @property
+    def networks(self) -> dict[bool, Network]:
+        """By whether they are the live weights beside an average. The first is delivered."""
+        delivered, live = self.trainer.delivered, self.trainer.network
+        return {False: delivered} | ({} if delivered is live else {True: live})
 
     @property
     def seconds(self) -> float:

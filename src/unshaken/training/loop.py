@@ -129,7 +129,7 @@ class Loop:
         wanted = config.accelerate != "never" and runtime.device.type in acceleration.RECORDERS
         if wanted and not runtime.micro_batch_size and not clock.finished:
             phase = self.plan.phase(self.record.epoch_began)
-            batch = next(self.batches.shuffled(config.seed, phase, self.team, skip=0))
+            batch = next(self.batches.shuffled(config.seed, phase, self.team))
             seconds = config.minutes and 60 * config.minutes - self.record.seconds
             accelerator = acceleration.Accelerator(self.trainer, self.display)
             accelerator.prepare(batch, config.accelerate == "compile", seconds)
@@ -150,7 +150,7 @@ class Loop:
             record.epoch_began = clock.progress
             clock.rebatch(self._batches_at(clock.progress))
         order, phase = seed_for(seed, "order", clock.epoch), self.plan.phase(record.epoch_began)
-        for batch in self.batches.shuffled(order, phase, self.team, skip=clock.batch):
+        for batch in self.batches.shuffled(order, phase, self.team, clock.epoch, skip=clock.batch):
             reseed(seed_for(seed, clock.step, self.team.rank), self.plan.runtime.device)
             self.trainer.step(*batch)
             advance(clock.progress)
@@ -174,13 +174,12 @@ class Loop:
                 record.stopped_early = True  # the previous epoch stays the last one
                 return
         for live, network in record.networks.items():
-            score = self._validate(network, self.held_out, selection, self.team)
+            if not live or self.plan.method.validates_live_weights:
+                score = self._validate(network, self.held_out, selection, self.team)
+                prefix = "live_val" if live else "val"
+                row[f"{prefix}_clean_accuracy"] = score.clean
+                row[f"{prefix}_robust_accuracy"] = score.robust
             record.best[live].consider(epoch, score, network, selection)
-            prefix = "live_val" if live else "val"
-            row |= {
-                f"{prefix}_clean_accuracy": score.clean,
-                f"{prefix}_robust_accuracy": score.robust,
-            }
         record.history.append(row := row | figures | {"seconds": record.seconds})
         self._save(epoch_is_new=True)
         self.display.say(EPOCH_LINE.format(**row, time=duration(row["seconds"])))
@@ -208,7 +207,9 @@ class Loop:
         before, images = time.monotonic(), self.plan.validation.limited(self.validator.batch_size)
         batch = Batches(images, self.plan.runtime, self.batches.dtype)
         self._validate(self.trainer.network, batch, self.plan.method.selection, ALONE)
-        rounds = len(self.held_out.labels) / len(images) * len(self.record.networks)
+        rounds = (
+            len(self.held_out.labels) / len(images) * (1 + self.plan.method.validates_live_weights)
+        )
         reserve = (time.monotonic() - before) * rounds
         return self.record.start + 60 * (self.plan.config.minutes or 0) - reserve
 

@@ -55,6 +55,11 @@ class Method(Settings):
         return [view for view in VIEWS if view in named] or ["clean"]
 
     @property
+    def validates_live_weights(self) -> bool:
+        """As well as their average."""
+        return self.averaging is not None and not self.averaging.after
+
+    @property
     def ensembling(self) -> Ensembling | None:
         return next((term for term in self.loss if isinstance(term, Ensembling)), None)
 
@@ -99,5 +104,8 @@ class Method(Settings):
         if isinstance(attack, Hybrid) and not isinstance(self.schedule, Cyclic):
             yield "the hybrid attack acts while a cyclic learning rate falls. Use that schedule."
         needs_average = isinstance(attack, TwoStep) and attack.first_on == "delivered-average"
-        if needs_average and self.averaging is None:
-            yield "the attack starts on the delivered average, but there is none. Add averaging."
+        if needs_average and (self.averaging is None or self.averaging.after):
+            yield (
+                "the attack starts on the delivered average, but there is none from the start. "
+                "Add averaging, with after: 0."
+            )

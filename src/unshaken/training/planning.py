@@ -39,7 +39,7 @@ def make_plan(
 ) -> Plan:
     """`stored` is given for a run that has a checkpoint, which makes starting weights needless."""
     _check_objects_are_given(config, objects)
-    light = method_of(config, objects.method).light_augmentation
+    requested = method_of(config, objects.method)
     source = open_data(config.data if objects.data is None else objects.data)
     threat = source.threat(config.eps, config.norm)
     config = _completed(config, objects, source, fresh=stored is None)
@@ -52,10 +52,10 @@ def make_plan(
     threat.check(images.shape)
     if design and design.keeps_head and intake.class_names:
         images = _numbered_as_the_head(images, intake.class_names)
-    config = config.but(augment=_augmentation(config, source, images, light))
+    config = config.but(augment=_augmentation(config, source, images, requested.light_augmentation))
     splits = split(source, images, config, objects.val, partial(loaded, display=display, team=team))
     if design is None:
-        config = config.but(model=models.usual_model(images.shape, device))
+        config = _with_usual_model(config, images.shape, device, requested.name)
         design = _design(config, objects, stored)
     assert design is not None
     model, example, classes = _checked_model(design, splits, device)
@@ -110,6 +110,15 @@ def _completed(config: Config, objects: Objects, source: Source, fresh: bool) ->
     config = with_run_resolved(config, source)
     from_scratch = fresh and not config.weights and in_catalogue(config.model or "")
     return _with_usual_pipeline(config, source) if from_scratch else config
+
+
+def _with_usual_model(
+    config: Config, shape: tuple[int, ...], device: torch.device, method: str
+) -> Config:
+    """SiLU pays in the long runs that a GPU allows. Published methods keep their papers' ReLU."""
+    smooth = method == "fast" and device.type != "cpu" and not config.weights
+    activation = config.activation or ("silu" if smooth else None)
+    return config.but(model=models.usual_model(shape, device), activation=activation)
 
 
 def _augmentation(config: Config, source: Source, images: Images, light: bool) -> str:
@@ -197,6 +206,8 @@ def _check_sizes(plan: Plan, example: Tensor) -> None:
         if phase.image_size:
             images = Framing(size=phase.image_size).batch(example)
             models.count_classes(plan.model, images)
+        if phase.batch_size == 1:
+            models.check_trains_on_one(plan.model, images)
         if example.device.type != "cpu":
             continue
         count = min(phase.batch_size or 1, len(plan.training)) / plan.team.size

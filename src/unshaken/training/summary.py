@@ -11,6 +11,7 @@ def summary(plan: Plan) -> str:
     lines: dict[str, list[object]] = {
         "model": [
             config.model,
+            config.activation != "relu" and config.activation,
             f"{weights:,} parameters",
             config.mean and f"mean {_numbers(config.mean)}",
             config.std and f"std {_numbers(config.std)}",

@@ -17,7 +17,7 @@ from unshaken.training.clock import Clock
 from unshaken.training.diagnostics import Diagnostics
 from unshaken.training.method import Method
 from unshaken.training.parts import Cyclic, TwoStep, watchdog
-from unshaken.training.parts.averaging import Average
+from unshaken.training.parts.averaging import Average, Averaging
 from unshaken.training.parts.optimisers import set_rates
 from unshaken.training.parts.perturbation import perturbable
 from unshaken.training.step import Step
@@ -68,9 +68,11 @@ class Trainer:
         """The diagnostics of each finished epoch."""
         self.averages: dict[str, Average] = {}
         if method.averaging:
-            self.averages["delivered-average"] = Average(self.network, method.averaging.decay)
+            self.averages["delivered-average"] = Average(self.network, method.averaging)
         if isinstance(method.attack, TwoStep) and method.attack.first_on == "own-average":
-            self.averages["own-average"] = Average(self.network, method.attack.decay)
+            self.averages["own-average"] = Average(
+                self.network, Averaging(decay=method.attack.decay)
+            )
         guide = self.averages.get(getattr(method.attack, "first_on", "live"))
         self.attacker = Attacker(method, self.network, guide.network if guide else None, images)
         self.tables, self.watch = self.attacker.tables, self.attacker.watch
@@ -83,7 +85,9 @@ class Trainer:
     @property
     def delivered(self) -> Network:
         average = self.averages.get("delivered-average")
-        return average.network if average else self.network
+        return (
+            average.network if average and average.averaging.has_begun(self.clock) else self.network
+        )
 
     @property
     def model(self) -> nn.Module:
@@ -197,7 +201,8 @@ class Trainer:
                 yield weight.grad
 
     def _scheduled_lr(self) -> float:
-        return self.method.lr * self.method.schedule.at(self.clock)
+        share, averaging = self.method.schedule.at(self.clock), self.method.averaging
+        return self.method.lr * (averaging.lifted(share, self.clock) if averaging else share)
 
     def _follow_schedule(self) -> None:
         clock, schedule, momentum = self.clock, self.method.schedule, None
