@@ -6,7 +6,6 @@ so a model whose gradients mislead gets a wide search, and an ordinary one a nar
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -46,6 +45,10 @@ def full(contest: Contest, tick: Tick) -> None:
     Race(contest).run(CLIMBS, QUERIES, tick)
 
 
+def _misleading(gains: list[float]) -> bool:
+    return max(gains[1:], default=0) > ROUGH
+
+
 class Race:
     def __init__(self, contest: Contest) -> None:
         self.contest = contest
@@ -64,12 +67,14 @@ class Race:
 
     def _heats(self, climbs: Climbs, queries: tuple[int, ...], tick: Tick) -> None:
         contest, heats, gains = self.contest, len(climbs) + len(queries), []
-        with contest.stage("first steps"), contest.subject.roughly():
+        with contest.stage("first steps"):
             self._open()
         previous = 1
         for steps, blurs in climbs:
-            rough = contest.subject.roughly() if previous == 1 else nullcontext()
-            with contest.stage(f"climbs of {steps} steps"), rough:
+            # The last heat checks the others. Where gradients mislead, any iterate may be the best.
+            if steps == CLIMBS[-1][0] or _misleading(gains):
+                self.standings.rough = None
+            with contest.stage(f"climbs of {steps} steps"):
                 self._first_step(self.standings.at_start < self._reach())
                 self._climbing_heat(steps, blurs, SLACK / previous)
             previous = steps
@@ -82,7 +87,7 @@ class Race:
             tick(len(gains) / heats)
             if self.gain > USELESS:
                 break
-        if max(gains[1:], default=0) > ROUGH:
+        if _misleading(gains):
             contest.findings.append(findings.MISLEADING_GRADIENTS)
 
     def _search_blindly(self, images: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from unshaken import losses
 from unshaken.attacks import rules, square
 from unshaken.attacks.blur import blurred
-from unshaken.attacks.gradient import Model, ascend, backprop
+from unshaken.attacks.gradient import Slope, ascend, backprop
 from unshaken.attacks.scout import Scout
 from unshaken.evaluation.contest import Contest, first_of_each
 from unshaken.threat import Region
@@ -49,6 +49,8 @@ class Standings:
         """Per pair, the lowest lead at any point so far."""
         self.closest = contest.images.clone()
         """Per image, the point where its margin was lowest."""
+        self.rough = contest.subject.rough
+        """While this is set, a climb takes its gradients from it, except in its last quarter."""
 
     @property
     def removed(self) -> Tensor:
@@ -90,8 +92,10 @@ class Standings:
         sizes = [size * (1 + math.cos(math.pi * t / steps)) / 2 for t in range(steps)]
         for batch, region, runner in self._batches(images):
             objective = partial(_target_lead, targets[batch], runner.labels)
-            model: Model = self.contest.subject if self.contest.subject.is_rough else runner
-            slope = blurred(backprop(model, objective), region, steps, blur)
+            slope = exact = backprop(runner, objective)
+            if self.rough:
+                slope = _switching(backprop(self.rough, objective), steps - steps // 4, exact)
+            slope = blurred(slope, region, steps, blur)
             rule = rules.heavy_ball(region, sizes, MOMENTUM)
             runner.look(ascend(slope, rule, start(region, images[batch]), steps))
 
@@ -123,6 +127,10 @@ class Standings:
         promising = runner.broken | (runner.margins < self.contest.subject.margin_noise)
         self.contest.submit(rows[promising], runner.points[promising])
         self.contest.approach(rows[~promising], runner.margins[~promising])
+
+
+def _switching(first: Slope, at: int, second: Slope) -> Slope:
+    return lambda points, step: (first if step < at else second)(points, step)
 
 
 def _target_lead(targets: Tensor, labels: Tensor, logits: Tensor, _: int) -> Tensor:

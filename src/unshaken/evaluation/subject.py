@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.jit._fuser import optimized_execution
 
 from unshaken import losses, models
+from unshaken.attacks.gradient import Model
 from unshaken.errors import InputError
 from unshaken.evaluation import findings
 from unshaken.evaluation.pace import pace_on
@@ -62,10 +64,10 @@ class Subject:
         """For a random model, how far a margin may be off."""
         self.blind = False
         """No repair gave it a gradient."""
-        self.is_rough = False
-        """Its passes with a gradient give logits that are too coarse to keep."""
         self.pace, self.batch_size = pace_on(probe.device), 2
-        self._runtime = self._rough_runtime = Runtime(probe.device)
+        self.rough: Model | None = None
+        """The same in bfloat16, where that is safe and quick. Only its gradients are of use."""
+        self._runtime = Runtime(probe.device)
         self._repair, self._reading, self._scale = Repair.NONE, Reading(), 1.0
         varied = torch.cat([probe, threat.around(probe).corner()])
         self._examine_outputs(varied)
@@ -74,18 +76,10 @@ class Subject:
         if not self.pace.searches_roughly:
             self._runtime = self._in_best_layout(self._runtime, probe)
         elif self._tolerates_bfloat16(probe):
-            self._rough_runtime = self._in_best_layout(Runtime(self.device, bfloat16=True), probe)
+            reduced = self._in_best_layout(Runtime(self.device, bfloat16=True), probe)
+            self.rough = partial(self._attacked, reduced)
         draws = SEARCH_DRAWS if self.margin_noise else 1
         self.batch_size = batch_size or self.pace.batch_size(self, probe, draws)
-
-    @contextmanager
-    def roughly(self) -> Iterator[None]:
-        """Compute gradients in bfloat16 during the block, where that is safe and quick."""
-        self.is_rough = self._rough_runtime.bfloat16
-        try:
-            yield
-        finally:
-            self.is_rough = False
 
     @property
     def may_saturate(self) -> bool:
@@ -93,8 +87,10 @@ class Subject:
         return self._reading.saturates and self._reading.source is None
 
     def __call__(self, images: Tensor) -> Tensor:
+        return self._attacked(self._runtime, images)
+
+    def _attacked(self, runtime: Runtime, images: Tensor) -> Tensor:
         count, images = len(images), self.pace.padded(at_least_two(images), self.batch_size)
-        runtime = self._rough_runtime if self.is_rough and images.requires_grad else self._runtime
         images = runtime.place(images)
         if self.blind and images.requires_grad:
             return (self(images.detach()) + 0 * images[:, :1, 0, 0])[:count]
