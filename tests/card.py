@@ -71,6 +71,8 @@ def _run(func, *args, **kwargs):
         traffic.update(uploads=any(tensor.ndim for tensor in hosted))
     elif any(tensor.ndim for tensor in hosted):
         raise RuntimeError(f"{func} expected all tensors to be on the same device")
+    if name.startswith("_fused") and getattr(kwargs["lr"], "dtype", None) == torch.float64:
+        raise RuntimeError(f"{func} takes its learning rate in float32")
     masked = name in INDEXING and any(i is not None and i.dtype == torch.bool for i in args[1])
     traffic.update(reads=name in WAITING or masked)
 

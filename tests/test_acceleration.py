@@ -21,7 +21,7 @@ import unshaken
 from unshaken import losses, models
 from unshaken.data import open_data
 from unshaken.evaluation import pace, subject
-from unshaken.runtime import ALONE, Network, Runtime, compiling, hardware, replay
+from unshaken.runtime import ALONE, Network, Runtime, compiling, replay
 from unshaken.runtime.folding import Folded, foldable
 from unshaken.training import acceleration
 from unshaken.training.batches import Batches
@@ -261,8 +261,11 @@ def test_validation_on_a_gpu_has_few_shapes_and_the_same_score(victim, monkeypat
     assert 128 in sizes and sizes <= {16, 32, 64, 128}
 
 
-def test_a_verdict_on_a_gpu_switches_tensor_float_off_and_on_again():
-    convolutions = torch.backends.cudnn.conv
-    with hardware.full_precision(torch.device("cuda")):
-        assert not torch.backends.cudnn.allow_tf32 and convolutions.fp32_precision != "tf32"
-    assert torch.backends.cudnn.allow_tf32 and convolutions.fp32_precision == "tf32"
+def test_a_compiler_that_is_missing_is_reported(accelerators, monkeypatch, capsys):
+    def missing(*_, **__):
+        raise OSError("no C compiler")
+
+    monkeypatch.setattr(compiling, "BACKEND", missing)
+    options = {"eps": 0.1, "epochs": 1, "val": VAL, "accelerate": "compile"}
+    assert "compilation" not in unshaken.train(tiny_cnn(), DATA, **options).acceleration
+    assert capsys.readouterr().err.count("Cannot compile") == 1

@@ -10,6 +10,7 @@ from torch import nn
 from toys import Around, patterns
 
 import unshaken
+from unshaken.evaluation import pace
 
 EPS = 26 / 255  # whole grey levels, so that rounding pixels takes nothing from the attacker
 
@@ -207,3 +208,30 @@ def test_constant_predictions(victim):
 def test_shuffled_labels_are_suspected(victim):
     result = unshaken.evaluate(victim[0], (victim[1], (victim[2] + 1) % 10), eps=EPS)
     assert "order of the labels" in result.findings[0]
+
+
+@pytest.mark.parametrize("on", [pace.ON_CPU, pace.ON_GPU], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(
+    "squash", [nn.Sigmoid(), torch.special.expit, nn.Tanh()], ids=["sigmoid", "expit", "tanh"]
+)
+def test_steep_hidden_units_do_not_hide_a_linear_models_weakness(squash, on, monkeypatch):
+    """A rising function of each logit keeps every prediction, so the answer has a closed form."""
+    monkeypatch.setitem(pace.PACES, "cpu", on)
+    (images, labels), (pictures, order) = patterns(200, seed=1, noise=0.25), patterns(10, noise=0)
+    weights = (pictures[order.argsort()] - pictures.mean(0)).flatten(1)
+    scoring, mixing = nn.Linear(192, 10), nn.Linear(10, 10, bias=False)
+    steepness = 1.1 if isinstance(squash, nn.Tanh) else 2.2
+    scoring.weight.data, mixing.weight.data = steepness * weights, 5 * torch.eye(10)
+    scoring.bias.data = -steepness * (
+        weights @ pictures.mean(0).flatten() + weights.square().sum(1) / 2
+    )
+    model = Around(nn.Sequential(nn.Flatten(), scoring), after=lambda z: mixing(squash(z)))
+
+    slopes = (scoring.weight[labels, None] - scoring.weight).detach()
+    low, high = ((images.flatten(1)[:, None] + step).clamp(0, 1) for step in (-0.2, 0.2))
+    leads = (
+        (slopes * low.where(slopes > 0, high)).sum(2) + scoring.bias[labels, None] - scoring.bias
+    )
+    robust = (leads >= 0).all(1)
+    result = unshaken.evaluate(model, (images, labels), eps=0.2, progress=False)
+    assert 50 < robust.sum() < 150 and (result.robust & ~robust).sum() <= 1

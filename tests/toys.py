@@ -92,7 +92,6 @@ def brief_methods():
         "warming up": methods["fast"].but(warmup=0.5),
         "often audited": methods["fast"].but(watchdog={"every": 2, "tolerance": 1, "collapse": 1}),
         "escalating": methods["fast"].but(watchdog={"every": 12, "tolerance": 0, "collapse": 0.01}),
-        "averaging late": methods["fast"].but(averaging={"after": 1}),
         "alarmed": methods["nuat-hybrid"].but(attack={"bar": (2, 2)}),
     }
 

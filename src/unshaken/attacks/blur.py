@@ -15,8 +15,9 @@ from unshaken.threat import Region
 WIDTH = 8.0  # times the budget per pixel; anything from 5 to 15 does as well
 NARROWEST = 8  # rounding errors
 ACTIVATIONS = {
-    *("relu", "relu6", "leaky_relu", "prelu", "hardtanh", "hardswish", "tanh"),
-    *("elu", "celu", "selu", "gelu", "silu", "mish", "softplus"),
+    *("relu", "relu6", "leaky_relu", "prelu", "hardtanh", "hardswish"),
+    *("elu", "celu", "selu", "gelu", "silu", "mish", "softplus", "log_sigmoid"),
+    *("tanh", "sigmoid", "special_expit", "hardsigmoid", "softsign", "erf", "special_erf"),
 }
 
 

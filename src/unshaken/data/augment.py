@@ -14,7 +14,6 @@ from unshaken.threat import per_image
 
 DRAWS = 3  # per image
 FROM_FILES = "resized-crop"  # cut from each whole picture by the workers, and then mirrored here
-EPOCHS_BEFORE_WIDENING = 10
 
 Augmentation = Callable[[Tensor, Tensor], Tensor]
 
@@ -45,10 +44,9 @@ AUGMENTATIONS: dict[str, Augmentation] = {
 AUGMENTATIONS["widening"] = AUGMENTATIONS["shift-flip"]
 
 
-def augmentation(name: str, epoch: int) -> Augmentation:
-    """Wide crops slow the first epochs down, and pay once the images could be learnt by heart."""
-    widened = name == "widening" and epoch >= EPOCHS_BEFORE_WIDENING
-    return AUGMENTATIONS["crop-flip" if widened else name]
+def augmentation(name: str, overfitting: bool) -> Augmentation:
+    """Wide crops slow learning down, and pay only once the images are being learnt by heart."""
+    return AUGMENTATIONS["crop-flip" if name == "widening" and overfitting else name]
 
 
 def usual_augmentation(shape: tuple[int, ...], light: bool) -> str:

@@ -66,7 +66,7 @@ class Race:
             self._search_blindly(contest.standing.clone() if useless else self.standings.unmoved)
 
     def _heats(self, climbs: Climbs, queries: tuple[int, ...], tick: Tick) -> None:
-        contest, heats, gains = self.contest, len(climbs) + len(queries), []
+        contest, heats, gains = self.contest, len(climbs) + len(queries), list[float]()
         with contest.stage("first steps"):
             self._open()
         previous = 1

@@ -17,8 +17,9 @@ from unshaken.evaluation import findings
 from unshaken.evaluation.pace import pace_on
 from unshaken.evaluation.reading import Inner, Reading
 from unshaken.evaluation.repairs import Repair, Watched, mend
-from unshaken.runtime import Runtime, duplicate, evaluation_mode, keeping_buffers
-from unshaken.runtime.hardware import at_least_two, full_precision, has_bfloat16, logits_in
+from unshaken.runtime import Runtime, duplicate, evaluation_mode, graph, keeping_buffers
+from unshaken.runtime.hardware import at_least_two, has_bfloat16, logits_in
+from unshaken.runtime.precision import full_precision
 from unshaken.threat import Threat
 
 PROBE_IMAGES = 8
@@ -42,7 +43,7 @@ def examined(
         for tensor in tensors
     ):
         model = duplicate(model).to(images.device, images.dtype)
-    with evaluation_mode(model), keeping_buffers(model), full_precision(images.device):
+    with evaluation_mode(model), keeping_buffers(model), full_precision():
         subject = Subject(model, at_least_two(images[:PROBE_IMAGES]), threat, batch_size)
         if in_training:
             subject.findings.append(findings.TRAINING_MODE)
@@ -211,17 +212,20 @@ class Subject:
         elif (logits[:2] - apart).abs().max() > 1e-2 * size:
             self.findings.append(findings.BATCH_DEPENDENT)
 
-    @torch.no_grad()
     def _tolerates_bfloat16(self, probe: Tensor) -> bool:
         odd = self._repair or self.blind or self.margin_noise or self._reading != Reading()
         reduced = replace(self._runtime, bfloat16=True)
         if odd or probe.dtype != torch.float32 or not has_bfloat16(self.device):
             return False
+        exact = self._run(probe.detach().requires_grad_())[1]
+        if any(graph.kind(node) in graph.SATURATING for node in graph.nodes(exact)):
+            return False
         if not reduced.can_run(self.model, probe):
             return False
-        self._count(4 * len(probe))
-        exact, rough = (each.forward(self.model, probe) for each in (self._runtime, reduced))
-        return bool((exact - rough).abs().max() < 0.02 * (exact.amax(1) - exact.amin(1)).median())
+        self._count(3 * len(probe))
+        with torch.no_grad():
+            error = (exact - reduced.forward(self.model, probe) * self._scale).abs().max()
+            return bool(error < 0.02 * (exact.amax(1) - exact.amin(1)).median())
 
     def _in_best_layout(self, runtime: Runtime, probe: Tensor) -> Runtime:
         if self._repair or self.blind:

@@ -21,15 +21,18 @@ def compiled(forward: Forward) -> Forward:
 
 
 @contextmanager
-def context() -> Iterator[None]:
-    """For each call: another kind of pass may be compiled at any time."""
+def context(on_trial: bool) -> Iterator[None]:
+    """For each call: another kind of pass may be compiled at any time.
+
+    On trial a failure is raised, to be reported. Later, such a pass just runs plainly.
+    """
     before = os.environ.get(CACHE)
     # PyTorch's own choice is in the temporary folder, which a restart empties.
     if before is None or before.startswith(str(Path(tempfile.gettempdir(), "torchinductor_"))):
         os.environ[CACHE] = str(cache_folder() / "compiled")
     try:
         # Each kind of pass of each model counts against the limit, for the whole process.
-        with torch._dynamo.config.patch(recompile_limit=256, suppress_errors=True):
+        with torch._dynamo.config.patch(recompile_limit=256, suppress_errors=not on_trial):
             yield
     finally:
         os.environ.pop(CACHE, None)

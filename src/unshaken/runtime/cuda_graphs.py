@@ -12,7 +12,7 @@ import torch
 
 T = TypeVar("T")
 
-ROOM = 0.4  # of the card for one step, since recorded steps keep their memory apart from plain ones
+ROOM = 0.4  # of the free memory, since recorded steps keep theirs apart from plain ones
 STEPS_AHEAD = 2
 
 
@@ -32,7 +32,7 @@ class CudaGraphs:
         """
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        before = torch.cuda.get_sync_debug_mode()
+        before, held = torch.cuda.get_sync_debug_mode(), torch.cuda.memory_reserved()
         try:
             with warnings.catch_warnings(action="ignore"):
                 torch.cuda.set_sync_debug_mode("error")
@@ -41,7 +41,8 @@ class CudaGraphs:
         finally:
             torch.cuda.set_sync_debug_mode(before)
             torch.cuda.synchronize()
-        if not self._graphs and torch.cuda.memory_reserved() > ROOM * torch.cuda.mem_get_info()[1]:
+        needed, (free, _) = torch.cuda.memory_reserved() - held, torch.cuda.mem_get_info()
+        if not self._graphs and needed > ROOM * (free + needed):
             raise RuntimeError("there is too little memory to spare")
 
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 ROUNDING = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
+SATURATING = ("Sigmoid", "Tanh")  # their gradient comes from an output that rounds to its limit
 LAYERS = ("Addmm", "Mm", "Mv", "Bmm", "Linear", "Convolution")
 
 

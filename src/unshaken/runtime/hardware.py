@@ -1,10 +1,10 @@
 """Choose the device, precision and memory layout that suit this machine and this model."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -37,35 +37,6 @@ def has_bfloat16(device: torch.device) -> bool:
         and torch.backends.mkldnn.is_available()
         and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Left alone, a GPU's float32 convolutions round their inputs to ten bits."""
-    backends: Any = torch.backends
-    switches: list[tuple[Any, str, object]]
-    # PyTorch has two sets of switches, and the older raises once the newer has been used.
-    try:
-        switches = [
-            (backends.cudnn, "allow_tf32", False),
-            (backends.cuda.matmul, "allow_tf32", False),
-        ]
-        before = [getattr(owner, name) for owner, name, _ in switches]
-    except RuntimeError:
-        switches = [
-            (kind, "fp32_precision", "ieee") for kind in (backends.cudnn.conv, backends.cuda.matmul)
-        ]
-        before = [getattr(owner, name) for owner, name, _ in switches]
-    changed = [
-        (*switch, old) for switch, old in zip(switches, before, strict=True) if old != switch[2]
-    ]
-    try:
-        for owner, name, exact, _ in changed if device.type == "cuda" else ():
-            setattr(owner, name, exact)
-        yield
-    finally:
-        for owner, name, _, old in changed if device.type == "cuda" else ():
-            setattr(owner, name, old)
 
 
 def on_this_machine(device: str, precision: str) -> dict[str, str]:

@@ -27,6 +27,8 @@ TOLERANCE = 0.1
 class Script:
     dials: Tensor | None = None
     """Without them, numbers stay numbers."""
+    sets_at_once: bool = False
+    """For a rehearsal. In a recording, that would freeze the numbers."""
     _reads: list[Callable[[], float]] = field(default_factory=list)
     _branches: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)
 
@@ -34,7 +36,8 @@ class Script:
         if self.dials is None:
             return read()
         self._reads.append(read)
-        return self.dials[len(self._reads) - 1]
+        dial = self.dials[len(self._reads) - 1]
+        return dial.fill_(read()) if self.sets_at_once else dial
 
     def branch(self, read: Callable[[], T]) -> T:
         self._branches.append((read, taken := read()))
@@ -47,6 +50,10 @@ class Script:
         assert self.dials is not None
         values = torch.tensor([read() for read in self._reads], dtype=self.dials.dtype)
         self.dials[: len(values)].copy_(values, non_blocking=True)
+
+
+def _dials(like: Tensor) -> Tensor:
+    return like.new_zeros(MOST_DIALS)
 
 
 class Recorder(Protocol):
@@ -104,8 +111,8 @@ class Replayer(Generic[T]):
         before, plain = Snapshot(self._state, inputs[0].device), []
         try:
             for _ in range(2):  # some kernels add in any order, so even plain steps differ
-                with recorder.rehearsing():
-                    self._step(Script(), *inputs)
+                with recorder.rehearsing():  # with dials, or it would round differently
+                    self._step(Script(_dials(inputs[0]), sets_at_once=True), *inputs)
                 plain.append(before.changes())
                 before.restore()
             variant.replay = variant.replay or self._recorded(recorder, inputs)
@@ -126,7 +133,7 @@ class Replayer(Generic[T]):
     def _recorded(
         self, recorder: Recorder, inputs: Sequence[Tensor]
     ) -> Callable[[Sequence[Tensor]], T]:
-        script = Script(torch.zeros(MOST_DIALS, dtype=inputs[0].dtype, device=inputs[0].device))
+        script = Script(_dials(inputs[0]))
         slots = [tensor.clone() for tensor in inputs]
         outputs, run_again = recorder.record(lambda: self._step(script, *slots))
 

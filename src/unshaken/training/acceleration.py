@@ -115,7 +115,7 @@ class Accelerator:
         with ExitStack() as stack:
             stack.enter_context(_tuning_convolutions())
             if compiled:
-                stack.enter_context(compiling.context())
+                stack.enter_context(compiling.context(on_trial=self.trainer.accelerator is None))
             for network in self.networks:
                 stack.enter_context(network.accelerated(compiled))
             yield
@@ -134,7 +134,7 @@ class Accelerator:
         network = Network(duplicate(self.trainer.network.module), self.trainer.network.runtime)
         before = list(network.module.buffers())
         with isolated(0, self.device), torch.no_grad():
-            network.training(batch.images)
+            network.training(batch.images[:2])  # cuDNN never tunes a shape that it has met untuned
         return [*map(id, network.module.buffers())] == [*map(id, before)]
 
     def _trial_step(self, batch: Batch) -> tuple[float, bool]:

@@ -55,7 +55,7 @@ class Batches:
             yield self._batch(pixels, rows, ALONE.share_of(len(rows)))
 
     def shuffled(
-        self, seed: int, phase: Phase, team: Team, epoch: int = 0, skip: int = 0
+        self, seed: int, phase: Phase, team: Team, skip: int = 0, overfitting: bool = False
     ) -> Iterator[Batch]:
         """This process's share of an epoch's batches, after the first `skip` of them.
 
@@ -81,7 +81,7 @@ class Batches:
         parts = (rows[s.rows] for rows, s in zip(order.split(sizes)[skip:], shares, strict=True))
         draws_on_device = draws.to(self.runtime.device)
         for share, (rows, pixels) in zip(shares, self._fetched(parts, read), strict=True):
-            pixels = augmentation(self.augment, epoch)(pixels, draws_on_device[rows])
+            pixels = augmentation(self.augment, overfitting)(pixels, draws_on_device[rows])
             yield self._batch(framing.batch(pixels) if framing else pixels, rows, share)
 
     def _batch(self, pixels: Tensor, rows: Tensor, share: Share) -> Batch:

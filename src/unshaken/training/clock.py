@@ -39,10 +39,6 @@ class Clock:
     def batch(self) -> int:
         return (self.step - self.origin[1]) % self.batches
 
-    @property
-    def epochs_done(self) -> float:
-        return self.epoch + self.batch / self.batches
-
     def rebatch(self, batches: int) -> None:
         """Between two epochs, change the length of those to come."""
         self.origin, self.batches = (self.epoch, self.step), batches

@@ -149,8 +149,9 @@ class Loop:
         if clock.batch == 0:
             record.epoch_began = clock.progress
             clock.rebatch(self._batches_at(clock.progress))
+        overfitting = self._heed_overfitting()
         order, phase = seed_for(seed, "order", clock.epoch), self.plan.phase(record.epoch_began)
-        for batch in self.batches.shuffled(order, phase, self.team, clock.epoch, skip=clock.batch):
+        for batch in self.batches.shuffled(order, phase, self.team, clock.batch, overfitting):
             reseed(seed_for(seed, clock.step, self.team.rank), self.plan.runtime.device)
             self.trainer.step(*batch)
             advance(clock.progress)
@@ -158,6 +159,18 @@ class Loop:
                 return
             if self.folder:
                 self._pause_if_due()
+
+    def _heed_overfitting(self) -> bool:
+        if not (average := self.trainer.average):
+            return False
+        waiting = average.onset is None
+        average.follow(self.record.history)
+        if waiting and average.onset:
+            self.display.say(
+                f"Overfitting after epoch {average.onset}: from there on, the learning rate stays "
+                "up and the weights are averaged."
+            )
+        return bool(average.onset)
 
     def _close_epoch(self) -> None:
         record, figures, selection = (

@@ -57,7 +57,7 @@ class Method(Settings):
     @property
     def validates_live_weights(self) -> bool:
         """As well as their average."""
-        return self.averaging is not None and not self.averaging.after
+        return self.averaging is not None and self.averaging.gap is None
 
     @property
     def ensembling(self) -> Ensembling | None:
@@ -104,8 +104,8 @@ class Method(Settings):
         if isinstance(attack, Hybrid) and not isinstance(self.schedule, Cyclic):
             yield "the hybrid attack acts while a cyclic learning rate falls. Use that schedule."
         needs_average = isinstance(attack, TwoStep) and attack.first_on == "delivered-average"
-        if needs_average and (self.averaging is None or self.averaging.after):
+        if needs_average and (self.averaging is None or self.averaging.gap is not None):
             yield (
                 "the attack starts on the delivered average, but there is none from the start. "
-                "Add averaging, with after: 0."
+                "Add averaging, with no gap."
             )

@@ -60,7 +60,7 @@ _name(
         overshoot=1.1,
         loss=[CrossEntropy(smoothing=0.3)],
         optimiser=Muon(),
-        averaging=Averaging(after=10, lr_floor=0.5),
+        averaging=Averaging(gap=0.1),
         schedule=Ramp(points={0: 0, 0.1: 1, 1: 0}, moves="per-step"),
         selection=Selection(attack="margin", steps=5, leeway=0.02),
         light_augmentation=True,

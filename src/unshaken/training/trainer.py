@@ -67,8 +67,9 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         """The diagnostics of each finished epoch."""
         self.averages: dict[str, Average] = {}
-        if method.averaging:
-            self.averages["delivered-average"] = Average(self.network, method.averaging)
+        self.average = method.averaging and Average(self.network, method.averaging)
+        if self.average:
+            self.averages["delivered-average"] = self.average
         if isinstance(method.attack, TwoStep) and method.attack.first_on == "own-average":
             self.averages["own-average"] = Average(
                 self.network, Averaging(decay=method.attack.decay)
@@ -84,10 +85,8 @@ class Trainer:
 
     @property
     def delivered(self) -> Network:
-        average = self.averages.get("delivered-average")
-        return (
-            average.network if average and average.averaging.has_begun(self.clock) else self.network
-        )
+        average = self.average
+        return average.network if average and average.onset is not None else self.network
 
     @property
     def model(self) -> nn.Module:
@@ -201,8 +200,8 @@ class Trainer:
                 yield weight.grad
 
     def _scheduled_lr(self) -> float:
-        share, averaging = self.method.schedule.at(self.clock), self.method.averaging
-        return self.method.lr * (averaging.lifted(share, self.clock) if averaging else share)
+        scheduled = self.method.lr * self.method.schedule.at(self.clock)
+        return max(scheduled, self.average.least_lr if self.average else 0)
 
     def _follow_schedule(self) -> None:
         clock, schedule, momentum = self.clock, self.method.schedule, None

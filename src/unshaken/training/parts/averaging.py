@@ -1,40 +1,44 @@
 """An exponential moving average of the weights, and of BatchNorm's statistics with them."""
 
-from typing import Annotated
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from unshaken.runtime import Network, duplicate, fused
-from unshaken.settings import Settings, Share, Whole
+from unshaken.settings import Settings, Share
 from unshaken.training.clock import Clock
 
 # A short run lowers the decay until it is this many horizons long, and so forgets its start.
 HORIZONS = 8
+EARLIEST_ONSET, ONSET_EPOCHS = 10, 3  # the gap is a mean over the last few, since it is noisy
+LATEST_ONSET = 0.2  # of the highest learning rate: below it, little is left to go wrong
+
+History = Sequence[Mapping[str, float]]
 
 
 class Averaging(Settings):
     decay: Share = 0.9998
-    after: Annotated[Whole, Field(ge=0)] = 0
-    """Epochs to wait. Until then the live weights are delivered, and from then on not validated."""
-    lr_floor: Share = 0.0
-    """The share of the learning rate that its schedule cannot take away, from three times `after`.
+    gap: Share | None = None
+    """Wait until training accuracy is this far above the validation images' robust accuracy.
 
-    Averaging settles the weights as a falling rate would, but without fitting the images' noise.
+    From then on the learning rate stays up. The average settles the weights as its fall would have,
+    but without fitting the training images ever closer.
     """
 
-    def lifted(self, scheduled: float, clock: Clock) -> float:
-        grown = (clock.epochs_done / self.after - 1) / 2 if self.after else 1
-        return scheduled + (1 - scheduled) * self.lr_floor * min(1, max(0, grown))
-
-    def has_begun(self, clock: Clock) -> bool:
-        return not self.after or clock.epochs_done > self.after
-
-    def rate(self, clock: Clock) -> float:
-        """A late average starts as the plain mean, so that it holds nothing from before."""
-        plain = 1 / (1 + (clock.epochs_done - self.after) * clock.batches) if self.after else 0
-        return min(1.0, max(1 - self.decay, HORIZONS / clock.total_steps, plain))
+    def onset(self, history: History) -> int | None:
+        """The number of epochs before the average begins, or None if it is still to wait."""
+        if self.gap is None:
+            return 0
+        gaps = [row["train_accuracy"] - row["val_robust_accuracy"] for row in history]
+        rates = [row["lr"] for row in history]
+        for done in range(EARLIEST_ONSET, len(history) + 1):
+            in_time = rates[done - 1] >= LATEST_ONSET * max(rates[:done])
+            if in_time and fmean(gaps[done - ONSET_EPOCHS : done]) > self.gap:
+                return done
+        return None
 
 
 class Average:
@@ -42,12 +46,25 @@ class Average:
         self.averaging = averaging
         self.network = Network(duplicate(live.module).eval(), live.runtime)
         self._live = live.module
+        self.follow([])
+
+    def follow(self, history: History) -> None:
+        """Before each epoch, with the validated ones so far."""
+        self.onset = self.averaging.onset(history)
+        self.least_lr = history[self.onset - 1]["lr"] if self.onset else 0.0
+
+    def _rate(self, clock: Clock) -> float:
+        """A late average starts as the plain mean, so that it holds nothing from before."""
+        steps = (clock.epoch - self.onset) * clock.batches + clock.batch if self.onset else math.inf
+        return min(
+            1.0, max(1 - self.averaging.decay, HORIZONS / clock.total_steps, 1 / (1 + steps))
+        )
 
     @torch.no_grad()
     def update(self, clock: Clock) -> None:
-        if clock.branch(lambda: clock.epoch < self.averaging.after):
+        if clock.branch(lambda: self.onset is None):
             return
-        rate = clock.value(lambda: self.averaging.rate(clock))
+        rate = clock.value(lambda: self._rate(clock))
         averaged, live = self.network.module, self._live
         blended: list[tuple[Tensor, Tensor]] = [
             *zip(averaged.parameters(), live.parameters(), strict=True)

@@ -76,7 +76,7 @@ class MuonWithAdam(torch.optim.Optimizer):
         states = [self.state[parameter] for parameter in parameters]
         for parameter, state in zip(parameters, states, strict=True):
             if not state:
-                state["step"] = torch.zeros((), device=parameter.device)
+                state["step"] = parameter.new_zeros((), dtype=torch.float32)
                 state["mean"] = torch.zeros_like(parameter)
                 state["square"] = torch.zeros_like(parameter)
         adamw(

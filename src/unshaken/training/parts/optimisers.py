@@ -45,7 +45,9 @@ class Adam(Settings):
     def build(self, network: Network, lr: float) -> torch.optim.Optimizer:
         parameters = _trainable(network.module)
         options = {"fused": True, "capturable": network.runtime.device.type == "cuda"}
-        return torch.optim.AdamW(parameters, lr, weight_decay=self.weight_decay, **options)  # type: ignore[arg-type]
+        adam = torch.optim.AdamW(parameters, lr, weight_decay=self.weight_decay, **options)  # type: ignore[arg-type]
+        adam._warned_capturable_if_run_uncaptured = True  # fused, that costs nothing
+        return adam
 
 
 class Muon(Settings):
@@ -65,6 +67,7 @@ class Muon(Settings):
 
 def set_rates(optimiser: torch.optim.Optimizer, lr: Scalar, momentum: Scalar | None) -> None:
     """For the step that follows."""
+    lr = lr.float() if isinstance(lr, Tensor) else lr  # CUDA's fused kernels take no other type
     if isinstance(momentum, Tensor) and isinstance(optimiser, torch.optim.SGD):
         # Its fused kernel takes only a number. Decaying the buffers here comes to the same.
         buffers = [state["momentum_buffer"] for state in optimiser.state.values()]
