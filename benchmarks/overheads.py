@@ -16,7 +16,7 @@ from unshaken.training.parts import watchdog
 PHASES = {
     "Loading and checks": (api, "make_plan"),
     "Audits": (watchdog, "audit"),
-    "Validation": (loop.Loop, "_validate"),
+    "Validation": (loop.Validator, "_score"),
     "Checkpoints": (loop.Loop, "_save"),
     "Verdict": (jobs, "evaluate"),
     "Report": (jobs, "report"),

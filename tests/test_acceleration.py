@@ -19,14 +19,10 @@ from toys import Around, patterns, tiny_cnn, untimed
 
 import unshaken
 from unshaken import losses, models
-from unshaken.data import open_data
 from unshaken.evaluation import pace, subject
-from unshaken.runtime import ALONE, Network, Runtime, compiling, replay
+from unshaken.runtime import Runtime, compiling, replay
 from unshaken.runtime.folding import Folded, foldable
 from unshaken.training import acceleration
-from unshaken.training.batches import Batches
-from unshaken.training.parts import Selection
-from unshaken.training.validation import Validator
 
 DATA, VAL = patterns(197, noise=0.3), patterns(8, seed=1)
 
@@ -247,18 +243,15 @@ def test_a_batch_shrinks_to_what_a_card_has_room_for(monkeypatch):
 
 
 def test_validation_on_a_gpu_has_few_shapes_and_the_same_score(victim, monkeypatch):
-    network, sizes = Network(victim[0], Runtime(torch.device("cpu"))), set()
-    images = Batches(open_data(victim[1:]).testing(), network.runtime, torch.float32)
-
-    def score():
-        validator = Validator(network, victim[1], unshaken.Threat(0.1), least=8)
-        return validator(network, images, Selection(attack="i-fgsm"), ALONE)
-
-    expected = score()
+    model, *val = victim
+    options = {"method": "gat", "eps": 0.1, "epochs": 1, "batch_size": 6, "limit": 12, "val": val}
+    sizes = set()
+    (expected,) = untimed(unshaken.train(model, DATA, **options, precision="float32").history)
     monkeypatch.setitem(pace.PACES, "cpu", pace.ON_GPU)
-    with victim[0].register_forward_hook(lambda _, __, logits: sizes.add(len(logits))):
-        assert score() == expected and 0 < expected.robust < expected.clean
-    assert 128 in sizes and sizes <= {16, 32, 64, 128}
+    with model.register_forward_hook(lambda _, __, logits: sizes.add(len(logits))):
+        found = untimed(unshaken.train(model, DATA, **options, precision="float32").history)
+    assert found == [expected] and 0 < expected["val_robust_accuracy"] < 1
+    assert 128 in sizes and sizes <= {2, 4, 6, 16, 32, 64, 128}
 
 
 def test_a_compiler_that_is_missing_is_reported(accelerators, monkeypatch, capsys):

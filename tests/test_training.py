@@ -33,7 +33,7 @@ def snapshot(folder):
 
 def script_scores(monkeypatch, *scores):
     remaining = iter(scores)
-    monkeypatch.setattr(loop.Validator, "__call__", lambda *_: Score(*next(remaining)))
+    monkeypatch.setattr(loop.Validator, "_score", lambda *_: Score(*next(remaining)))
 
 
 def interrupt_at(monkeypatch, step):

@@ -155,11 +155,11 @@ def train_from(
     with isolated(config.seed, device), reusing_memory(), ExitStack() as stack:
         with advising_on_memory("Lower image_size, or use a smaller model."):
             plan = _agreed(make_plan(config, objects, device, team, display, stored))
-            loop = Loop(plan, display, start, callbacks, objects.home)
+            loop = Loop(plan, display, start, callbacks)
         folder = team.led(lambda: stack.enter_context(claim.held(plan))) if claim else None
         if folder and team.led(lambda: folder.facts().finished):
             # In the plain layout, as a run delivers it: the other rounds differently.
-            model = Runtime(device).arrange(plan.model).to(objects.home)
+            model = Runtime(device).arrange(plan.model).to(plan.home)
             return _finished(folder, model, objects.trust)
         display.say(summary(plan))
         return loop.run(folder)

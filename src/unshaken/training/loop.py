@@ -6,14 +6,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from unshaken.errors import DivergedError, Interrupted, TrainingError
 from unshaken.models import parameter_type
 from unshaken.progress import Display, Tick, duration
 from unshaken.runs import Config, RunFolder, files
-from unshaken.runtime import ALONE, Network, Runtime, Team, duplicate, isolated, reseed
+from unshaken.runtime import Runtime, duplicate, reseed
 from unshaken.runtime.isolation import seed_for
 from unshaken.runtime.memory import advising_on_memory
 from unshaken.runtime.signals import Pending, deferring_signals
@@ -22,13 +21,14 @@ from unshaken.training import acceleration
 from unshaken.training.batches import Batches, batch_sizes
 from unshaken.training.checkpoints import Record, how_to_continue
 from unshaken.training.clock import Countdown
-from unshaken.training.parts import Selection
 from unshaken.training.plan import Plan
 from unshaken.training.trainer import Trainer
-from unshaken.training.validation import Score, Validator
+from unshaken.training.validation import Validator
 from unshaken.training.watching import Callback, Epoch, tensorboard
 
-EARLY_STOP_PROBE = Selection(attack="pgd", steps=5)
+OVERFITTING_LINE = (
+    "Overfitting after epoch {}: the learning rate stays up, and weights are averaged."
+)
 EPOCH_LINE = (
     "epoch {epoch:3}  loss {loss:.3f}  validation {val_clean_accuracy:.1%} clean, "
     "at most {val_robust_accuracy:.1%} robust  {time}"
@@ -52,14 +52,8 @@ class Run:
 
 class Loop:
     def __init__(
-        self,
-        plan: Plan,
-        display: Display,
-        start: float,
-        callbacks: Sequence[Callback] = (),
-        home: torch.device | str = "cpu",
+        self, plan: Plan, display: Display, start: float, callbacks: Sequence[Callback] = ()
     ) -> None:
-        self.home = home
         self.plan, self.team, self.display, self.callbacks = plan, plan.team, display, callbacks
         runtime, dtype = plan.runtime, parameter_type(plan.model)
         if self.team.size > 1:  # the user's own code may have initialised each copy differently
@@ -67,9 +61,6 @@ class Loop:
                 self.team.led(lambda: files.snapshot(plan.model.state_dict()))
             )
         self.batches = Batches(plan.training, runtime, dtype, str(plan.config.augment))
-        ours = plan.validation.select(self.team.part_of(len(plan.validation)))
-        self.held_out = Batches(ours, runtime, dtype)
-        self.local_batch = max(1, plan.method.batch_size // self.team.size)
         self.trainer = Trainer(
             plan.model,
             plan.method,
@@ -82,8 +73,7 @@ class Loop:
         )
         if plan.config.minutes:
             self.trainer.clock = Countdown(self._batches_at(0), self.team)
-        example = next(self.batches.in_order(2)).images
-        self.validator = Validator(self.trainer.network, example, plan.threat, 2 * self.local_batch)
+        self.validator = Validator(plan, self.trainer.network)
         self.record = Record(plan, self.trainer, start)
         self.folder: RunFolder | None = None
         self._acceleration: tuple[str, ...] = ()
@@ -92,7 +82,7 @@ class Loop:
 
     def run(self, folder: RunFolder | None) -> Run:
         self.folder, clock = folder, self.trainer.clock
-        largest = self.plan.runtime.micro_batch_size or self.local_batch
+        largest = self.plan.runtime.micro_batch_size or self.plan.local_batch_size
         advice = (
             f"Set micro_batch_size to {max(2, largest // 2)} or less, which keeps the batch size."
         )
@@ -122,7 +112,8 @@ class Loop:
             self._charts = stack.enter_context(tensorboard(folder.path, self.record.history))
         self._accelerate(stack)
         if isinstance(clock, Countdown):
-            clock.run_until(self._deadline(), done or 0.0)
+            end = self.record.start + 60 * (self.plan.config.minutes or 0)
+            clock.run_until(end - self.validator.seconds(self.trainer.network), done or 0.0)
 
     def _accelerate(self, stack: ExitStack) -> None:
         config, runtime, clock = self.plan.config, self.plan.runtime, self.trainer.clock
@@ -149,9 +140,10 @@ class Loop:
         if clock.batch == 0:
             record.epoch_began = clock.progress
             clock.rebatch(self._batches_at(clock.progress))
-        overfitting = self._heed_overfitting()
+        self._watch_for_overfitting()
         order, phase = seed_for(seed, "order", clock.epoch), self.plan.phase(record.epoch_began)
-        for batch in self.batches.shuffled(order, phase, self.team, clock.batch, overfitting):
+        batches = self.batches.shuffled(order, phase, self.team, clock.batch, self._is_overfitting)
+        for batch in batches:
             reseed(seed_for(seed, clock.step, self.team.rank), self.plan.runtime.device)
             self.trainer.step(*batch)
             advance(clock.progress)
@@ -160,35 +152,33 @@ class Loop:
             if self.folder:
                 self._pause_if_due()
 
-    def _heed_overfitting(self) -> bool:
-        if not (average := self.trainer.average):
-            return False
-        waiting = average.onset is None
-        average.follow(self.record.history)
-        if waiting and average.onset:
-            self.display.say(
-                f"Overfitting after epoch {average.onset}: from there on, the learning rate stays "
-                "up and the weights are averaged."
-            )
-        return bool(average.onset)
+    @property
+    def _is_overfitting(self) -> bool:
+        return bool(self.trainer.average and self.trainer.average.onset)
+
+    def _watch_for_overfitting(self) -> None:
+        if (average := self.trainer.average) and average.onset is None:
+            average.follow(self.record.history)
+            if average.onset:
+                self.display.say(OVERFITTING_LINE.format(average.onset))
 
     def _close_epoch(self) -> None:
-        record, figures, selection = (
-            self.record,
-            self.trainer.history[-1],
-            self.plan.method.selection,
-        )
+        record, figures = self.record, self.trainer.history[-1]
+        selection = self.plan.method.selection
+        if self._is_overfitting:  # a later epoch is no longer likely to be the better one
+            selection = selection.but(leeway=0)
         epoch = int(figures["epoch"])
         row: dict[str, float] = {"epoch": epoch}
         if selection.stop_on_drop is not None:
-            row["probe_robust_accuracy"] = probe = self.team.led(self._probe)
+            probe = self.team.led(lambda: self.validator.probe(self.trainer.network))
+            row["probe_robust_accuracy"] = probe
             before = record.history[-1]["probe_robust_accuracy"] if record.history else 0
             if before - probe > selection.stop_on_drop:
                 record.stopped_early = True  # the previous epoch stays the last one
                 return
         for live, network in record.networks.items():
             if not live or self.plan.method.validates_live_weights:
-                score = self._validate(network, self.held_out, selection, self.team)
+                score = self.validator(network)
                 prefix = "live_val" if live else "val"
                 row[f"{prefix}_clean_accuracy"] = score.clean
                 row[f"{prefix}_robust_accuracy"] = score.robust
@@ -204,27 +194,6 @@ class Loop:
         for callback in self.callbacks:
             latest = self._plain_copy(self.trainer.delivered.module)
             callback(Epoch(dict(row), latest, self.folder.path if self.folder else None))
-
-    def _validate(self, network: Network, images: Batches, how: Selection, team: Team) -> Score:
-        # The same noise every epoch, so that a change in the score comes from the weights.
-        with isolated(self.plan.config.seed, self.plan.runtime.device):
-            return self.validator(network, images, how, team)
-
-    def _probe(self) -> float:
-        images = self.plan.training.limited(self.plan.method.batch_size)
-        batch = Batches(images, self.plan.runtime, self.batches.dtype)
-        return self._validate(self.trainer.network, batch, EARLY_STOP_PROBE, ALONE).robust
-
-    def _deadline(self) -> float:
-        """When steps must end, to leave time for the last validation."""
-        before, images = time.monotonic(), self.plan.validation.limited(self.validator.batch_size)
-        batch = Batches(images, self.plan.runtime, self.batches.dtype)
-        self._validate(self.trainer.network, batch, self.plan.method.selection, ALONE)
-        rounds = (
-            len(self.held_out.labels) / len(images) * (1 + self.plan.method.validates_live_weights)
-        )
-        reserve = (time.monotonic() - before) * rounds
-        return self.record.start + 60 * (self.plan.config.minutes or 0) - reserve
 
     def _save(self, epoch_is_new: bool) -> None:
         if self.folder:
@@ -258,7 +227,7 @@ class Loop:
         return self.plan.facts.intake.attach(copy.eval())
 
     def _result(self) -> Run:
-        best, model = self.record.best[False], self._plain_copy(self.plan.model).to(self.home)
+        best, model = self.record.best[False], self._plain_copy(self.plan.model).to(self.plan.home)
         model.load_state_dict(best.weights or {})
         findings = list(self.record.facts(finished=True).findings)
         path = self.folder.path if self.folder else None

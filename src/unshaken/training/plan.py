@@ -44,6 +44,11 @@ class Plan:
     team: Team
     training: Images
     validation: Images
+    home: torch.device
+
+    @property
+    def local_batch_size(self) -> int:
+        return max(1, self.method.batch_size // self.team.size)
 
     def phase(self, position: float) -> Phase:
         """The sizes at this share of the run."""

@@ -92,9 +92,8 @@ def make_plan(
         device=str(device) if team.size == 1 else device.type,
         precision=runtime.precision,
     )
-    plan = Plan(
-        config, facts, method, threat, model, runtime, team, splits.training, splits.validation
-    )
+    data = splits.training, splits.validation
+    plan = Plan(config, facts, method, threat, model, runtime, team, *data, objects.home)
     _check_sizes(plan, example)
     if pretrained and not stored:
         fine_tuning.start_head(model, splits.training, runtime, example.dtype)

@@ -71,9 +71,8 @@ class Trainer:
         if self.average:
             self.averages["delivered-average"] = self.average
         if isinstance(method.attack, TwoStep) and method.attack.first_on == "own-average":
-            self.averages["own-average"] = Average(
-                self.network, Averaging(decay=method.attack.decay)
-            )
+            own = Averaging(decay=method.attack.decay)
+            self.averages["own-average"] = Average(self.network, own)
         guide = self.averages.get(getattr(method.attack, "first_on", "live"))
         self.attacker = Attacker(method, self.network, guide.network if guide else None, images)
         self.tables, self.watch = self.attacker.tables, self.attacker.watch

@@ -1,6 +1,8 @@
 """Attack held-out images after each epoch, and keep the weights that did best."""
 
+import time
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import torch
@@ -11,11 +13,15 @@ from unshaken.attacks import IFgsm, Pgd
 from unshaken.attacks.gradient import Model
 from unshaken.attacks.scout import Scout
 from unshaken.evaluation.pace import pace_on
+from unshaken.models import parameter_type
 from unshaken.runs.files import snapshot
-from unshaken.runtime import Network, Team
+from unshaken.runtime import ALONE, Network, Team, isolated
 from unshaken.threat import Threat
-from unshaken.training.batches import Batches
+from unshaken.training.batches import Batch, Batches
 from unshaken.training.parts import Selection
+from unshaken.training.plan import Plan
+
+EARLY_STOP_PROBE = Selection(attack="pgd", steps=5)
 
 
 @dataclass(frozen=True)
@@ -28,30 +34,51 @@ class Score:
 class Validator:
     """A quick upper bound on robustness: good for ranking epochs, never a verdict."""
 
-    def __init__(self, network: Network, example: Tensor, threat: Threat, least: int) -> None:
-        self.threat, self._pace = threat, pace_on(example.device)
-        self.batch_size = network.runtime.micro_batch_size or least
-        if self._pace.fixed_shapes and not network.runtime.micro_batch_size:
-            self.batch_size = max(least, self._pace.batch_size(network.evaluating, example))
+    def __init__(self, plan: Plan, network: Network) -> None:
+        self.plan, self._pace = plan, pace_on(plan.runtime.device)
+        self._batches = partial(Batches, runtime=plan.runtime, dtype=parameter_type(plan.model))
+        self._ours = self._batches(plan.validation.select(plan.team.part_of(len(plan.validation))))
+        self._size = plan.runtime.micro_batch_size or 2 * plan.local_batch_size
+        if self._pace.fixed_shapes and not plan.runtime.micro_batch_size:
+            example = next(self._batches(plan.validation.limited(2)).in_order(2)).images
+            self._size = max(self._size, self._pace.batch_size(network.evaluating, example))
 
-    def __call__(self, network: Network, images: Batches, how: Selection, team: Team) -> Score:
+    def __call__(self, network: Network) -> Score:
+        return self._score(network, self._ours, self.plan.method.selection, self.plan.team)
+
+    def probe(self, network: Network) -> float:
+        """FBF's early stop watches this: the robust accuracy of one training batch."""
+        images = self._batches(self.plan.training.limited(self.plan.method.batch_size))
+        return self._score(network, images, EARLY_STOP_PROBE, ALONE).robust
+
+    def seconds(self, network: Network) -> float:
+        """For an epoch's validation, judged by one batch."""
+        before, images = time.monotonic(), self.plan.validation.limited(self._size)
+        self._score(network, self._batches(images), self.plan.method.selection, ALONE)
+        networks = 1 + self.plan.method.validates_live_weights
+        return (time.monotonic() - before) * networks * len(self._ours.labels) / len(images)
+
+    def _score(self, network: Network, images: Batches, how: Selection, team: Team) -> Score:
         def model(points: Tensor) -> Tensor:
-            padded = network.runtime.place(self._pace.padded(points, self.batch_size))
+            padded = network.runtime.place(self._pace.padded(points, self._size))
             return network.evaluating(padded)[: len(points)]
 
-        outcomes = []
-        for batch, labels, *_ in images.in_order(self.batch_size):
-            with torch.no_grad():
-                predictions = model(batch).argmax(1)
-            right, robust = predictions == labels, 0
-            if right.any():
-                chosen = network.runtime.place(batch[right])
-                robust = _survivors(model, chosen, labels[right], self.threat, how)
-            outcomes.append((predictions.cpu(), labels.cpu(), robust))
+        # The same noise every epoch, so that a change in the score comes from the weights.
+        with isolated(self.plan.config.seed, self.plan.runtime.device):
+            outcomes = [self._outcome(model, batch, how) for batch in images.in_order(self._size)]
         guesses, truths, survivors = zip(*chain(*team.collect(outcomes)), strict=True)
         predicted, labels = torch.cat(guesses), torch.cat(truths)
         clean, one_class = (predicted == labels).sum(), losses.nearly_one_class(predicted, labels)
         return Score(int(clean) / len(labels), sum(survivors) / len(labels), one_class)
+
+    def _outcome(self, model: Model, batch: Batch, how: Selection) -> tuple[Tensor, Tensor, int]:
+        with torch.no_grad():
+            predictions = model(batch.images).argmax(1)
+        right, robust = predictions == batch.labels, 0
+        if right.any():
+            images = self.plan.runtime.place(batch.images[right])
+            robust = _survivors(model, images, batch.labels[right], self.plan.threat, how)
+        return predictions.cpu(), batch.labels.cpu(), robust
 
 
 def _survivors(model: Model, images: Tensor, labels: Tensor, threat: Threat, how: Selection) -> int:
