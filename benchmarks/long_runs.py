@@ -8,7 +8,7 @@ from common import BUDGETS, arguments, load, table
 import unshaken
 
 ARMS = {
-    "unguarded": {"method": unshaken.method("fast", averaging=None)},
+    "unguarded": {"method": unshaken.method("fast", guard=None)},
     "guarded": {},
     "silu": {"activation": "silu"},
 }

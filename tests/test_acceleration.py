@@ -1,6 +1,7 @@
 """The parts of the GPU path and their guards, on a CPU. test_gpu.py runs them together."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from toys import Around, patterns, tiny_cnn, untimed
 
 import unshaken
 from unshaken import losses, models
-from unshaken.evaluation import pace, subject
+from unshaken.evaluation import pace, race, standings, subject
 from unshaken.runtime import Runtime, compiling, replay
 from unshaken.runtime.folding import Folded, foldable
 from unshaken.training import acceleration
@@ -226,12 +227,51 @@ def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict
         result = unshaken.evaluate(model, data, eps=0.1)
     assert torch.equal(result.robust, expected.robust)
     assert {size for size, _, searching in calls if searching} <= {2, 8, 16, 32, 64, 128}
-    assert {kind for _, kind, searching in calls if searching} == {torch.bfloat16, torch.float32}
+    assert {kind for size, kind, searching in calls if searching and size > 8} == {
+        torch.bfloat16,
+        torch.float32,
+    }
     assert all(
         kind == torch.float32 for size, kind, searching in calls if size > 8 and not searching
     )
     broken = result.adversarial[~result.robust]
     assert (model(broken).argmax(1) != data[1][~result.robust]).all()
+
+
+@pytest.mark.parametrize(
+    ("rough_from", "expected"),
+    [
+        (math.inf, {1: 1, 3: 3, 8: 6, 20: 15, 50: 38, 150: 0}),
+        (0, {1: 1, 3: 3, 8: 6, 20: 0, 50: 0}),
+    ],
+    ids=["an ordinary model", "misleading gradients"],
+)
+def test_which_steps_of_a_climb_are_in_bfloat16(rough_from, expected, victim, monkeypatch):
+    monkeypatch.setitem(pace.PACES, "cpu", pace.ON_GPU)
+    monkeypatch.setattr(subject, "has_bfloat16", lambda _: True)
+    monkeypatch.setattr(race, "ROUGH", rough_from)
+    kinds, found, ascend = [], {}, standings.ascend
+
+    def watched(slope, rule, start, steps):
+        kinds.clear()
+        points = ascend(slope, rule, start, steps)
+        found.setdefault(steps, kinds.count(torch.bfloat16))
+        assert kinds == sorted(kinds, key=lambda kind: kind.itemsize)
+        return points
+
+    monkeypatch.setattr(standings, "ascend", watched)
+    with victim[0].register_forward_hook(lambda _, __, logits: kinds.append(logits.dtype)):
+        unshaken.evaluate(victim[0], victim[1:], eps=0.1, limit=30)
+    assert expected.items() <= found.items()
+
+
+def test_saturating_units_are_never_searched_in_bfloat16(victim, monkeypatch):
+    monkeypatch.setitem(pace.PACES, "cpu", pace.ON_GPU)
+    monkeypatch.setattr(subject, "has_bfloat16", lambda _: True)
+    for change, rough in (torch.abs, True), (torch.sigmoid, False), (torch.tanh, False):
+        model = Around(victim[0], before=lambda x, change=change: x + 0.01 * change(x))
+        with subject.examined(model, victim[1], unshaken.Threat(0.1)) as examined:
+            assert bool(examined.rough) == rough
 
 
 def test_a_batch_shrinks_to_what_a_card_has_room_for(monkeypatch):

@@ -15,7 +15,7 @@ from toys import Around, brief_methods, patterns, save_folder, tiny_cnn, untimed
 import unshaken
 from unshaken import attacks, losses
 from unshaken.runtime import hardware
-from unshaken.training.parts import Averaging
+from unshaken.training.parts.guard import Guard, Onset
 
 pytestmark = pytest.mark.gpu
 DATA, VAL, METHODS = patterns(128, noise=0.3), patterns(8, seed=1), brief_methods()
@@ -57,7 +57,7 @@ def test_every_method_is_replayed_and_trains_as_it_does_plainly(name, train):
 
 
 def test_a_run_that_starts_to_average_midway_is_replayed_on_both_sides(train, monkeypatch):
-    monkeypatch.setattr(Averaging, "onset", lambda _, history: 1 if history else None)
+    monkeypatch.setattr(Guard, "onset", lambda _, history: Onset(1, 0.005) if history else None)
     quick = train(model := tiny_cnn().double())
     assert quick.acceleration == EVERYTHING_BUT_COMPILATION
     assert_same_run(quick, train(model, accelerate="never"))

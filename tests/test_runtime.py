@@ -60,11 +60,13 @@ def test_the_blur_changes_the_gradient_and_not_the_output(activation):
     assert_close(torch.autograd.grad(y.sum(), x)[0], secant)
 
 
-@pytest.mark.parametrize("activation", [torch.relu, torch.nn.LeakyReLU(0.1), torch.nn.ReLU6()])
+@pytest.mark.parametrize(
+    "activation", [torch.relu, torch.nn.LeakyReLU(0.1), torch.nn.ReLU6(), torch.nn.PReLU()]
+)
 def test_a_narrow_blur_still_acts_in_bfloat16(activation):
     x = torch.tensor([[-2.0, -0.004, 2.0, 0.0]], dtype=torch.bfloat16, requires_grad=True)
-    with Blurred(0.008):
+    with torch.autocast("cpu", torch.bfloat16), Blurred(0.008):
         y = activation(x * 1)
-    exact = x.detach().double()
+    exact = x.detach().float()
     secant = (activation(exact + 0.008) - activation(exact - 0.008)) / 0.016
-    assert_close(torch.autograd.grad(y.sum(), x)[0].double(), secant, atol=0.01, rtol=0)
+    assert_close(torch.autograd.grad(y.sum(), x)[0].float(), secant, atol=0.01, rtol=0)

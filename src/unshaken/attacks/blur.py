@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -67,7 +68,8 @@ class Blurred(TorchFunctionMode):
         coarse = self.width < NARROWEST * torch.finfo(at.dtype).eps
         centre = at.to(torch.promote_types(at.dtype, torch.float32)) if coarse else at
         half = _above_zero(size * max(self.width, NARROWEST * torch.finfo(centre.dtype).eps))
-        rise = activate(centre + half).sub_(activate(centre - half))
+        with torch.autocast(at.device.type, enabled=False) if coarse else nullcontext():
+            rise = activate(centre + half).sub_(activate(centre - half))
         return rise.div_(2 * half).to(at.dtype)
 
 

@@ -52,5 +52,5 @@ def augmentation(name: str, overfitting: bool) -> Augmentation:
 def usual_augmentation(shape: tuple[int, ...], light: bool) -> str:
     """As in the papers, colour photographs are moved and mirrored, and grey symbols are not."""
     if shape[0] == 3 and min(shape[1:]) >= 32:
-        return "widening" if light else "crop-flip"
+        return "shift-flip" if light else "crop-flip"
     return "none"

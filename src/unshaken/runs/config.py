@@ -125,6 +125,8 @@ def read_config(file: str | PathLike[str]) -> dict[str, Any]:
             f"{path} has format {values['format']}, and this release reads formats up to {FORMAT}. "
             "Upgrade unshaken."
         )
+    if "format" in values and isinstance(values.get("parts"), dict):
+        values["parts"].setdefault("guard", None)  # a run saved without this part did not have it
     return values
 
 

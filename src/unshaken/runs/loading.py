@@ -28,7 +28,8 @@ def load(
     run = RunFolder(folder)
     config, facts = run.config(), run.facts()
     choose("checkpoint", which, dict.fromkeys(("best", "last")))
-    weights = run.weights(which, live and run.weights("last", live).exists())
+    averaged = bool(config.parts.get("averaging")) or run.weights(which, live=True).exists()
+    weights = run.weights(which, live and averaged)
     if not weights.exists():
         raise InputError(f"{run.path} has no {weights.name} yet. Resume the run to finish it.")
     network = duplicate(model) if isinstance(model, nn.Module) else model

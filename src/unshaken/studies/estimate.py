@@ -31,9 +31,7 @@ class Stopwatch:
         judges = extent.test if config.select_on == "test" else min(1000, extent.training / 10)
         if isinstance(config.val, int | float):
             judges = config.val * (extent.training if config.val < 1 else 1)
-        judges = min(judges, method.selection.images or judges) * (
-            1 + method.validates_live_weights
-        )
+        judges = min(judges, method.selection.images or judges) * (2 if method.averaging else 1)
         images = min(extent.training, config.limit or extent.training)
         passes = images * _passes_per_step(method) + judges * SURVIVING * 2 * method.selection.steps
         return SECONDS_OF_OVERHEAD + method.epochs * passes * self._rate(run, config.precision)

@@ -13,6 +13,7 @@ from unshaken.runs import Config, Facts, RunFolder, files
 from unshaken.runs.config import FROM_PYTHON
 from unshaken.runtime import Network, Team
 from unshaken.training.findings import training_findings
+from unshaken.training.parts.guard import History
 from unshaken.training.plan import Plan
 from unshaken.training.trainer import Trainer
 from unshaken.training.validation import Best
@@ -24,7 +25,7 @@ class Record:
     def __init__(self, plan: Plan, trainer: Trainer, start: float) -> None:
         self.plan, self.trainer = plan, trainer
         self.start = start  # of the run, by time.monotonic, as if it had never paused
-        self.best = {False: Best()} | ({True: Best()} if plan.method.averaging else {})
+        self.best = {False: Best(), True: Best()}
         self.history: list[dict[str, float]] = []
         self.stopped_early = False
         self.epoch_began = 0.0
@@ -70,14 +71,13 @@ class Record:
         if not (state := self.plan.team.led(lambda: path.exists() and files.read_tree(path))):
             return None
         try:
-            _restore(self.trainer, state["trainer"])
+            _restore(self.trainer, state["trainer"], state["history"])
         except RuntimeError:
             raise InputError(
                 f"The weights in {folder.path} do not fit this model. Pass the run's network."
             ) from None
-        self.best = {
-            live: Best(**kept) for live, kept in zip(self.best, state["best"], strict=True)
-        }
+        for live, kept in zip(self.best, state["best"], strict=False):
+            self.best[live] = Best(**kept)
         self.history, self.epoch_began = state["history"], state.get("epoch_began", 0.0)
         self.start -= state.get("seconds", self.history[-1]["seconds"] if self.history else 0)
         return state["progress"]
@@ -115,7 +115,7 @@ def _state_of(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def _restore(trainer: Trainer, state: dict[str, Any]) -> None:
+def _restore(trainer: Trainer, state: dict[str, Any], history: History) -> None:
     trainer.clock.step = state["step"]
     if "epochs" in state:  # format 1 was saved only between epochs, all of one length
         trainer.clock.origin = tuple(state["epochs"]["origin"])
@@ -126,8 +126,9 @@ def _restore(trainer: Trainer, state: dict[str, Any]) -> None:
         trainer.diagnostics.restore(ours, trainer.network.runtime.device)
     trainer.history = list(state["history"])
     trainer.network.module.load_state_dict(state["model"])
-    for name, average in trainer.averages.items():
-        average.network.module.load_state_dict(state["averages"][name])
+    trainer.guard_against_overfitting(history)
+    for name, weights in state["averages"].items():
+        trainer.averages[name].network.module.load_state_dict(weights)
     if trainer.watch:
         trainer.watch.load_state_dict(state["watch"])
     device = trainer.network.runtime.device

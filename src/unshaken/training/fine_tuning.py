@@ -22,10 +22,7 @@ LEAST_BATCHES = 12  # in an epoch, so that a few hundred photos give enough step
 RELATIVE_LR, RELATIVE_LR_WITHOUT_BATCH_NORM = 0.04, 0.01
 SGD_SHARE = 0.1
 # Staying near the clean output keeps more of what the network knows than fitting the attack does.
-FAST = {
-    "loss": (CrossEntropy(view="clean"), Consistency(distance="kl", weight=3)),
-    "averaging": None,
-}
+FAST_LOSS = (CrossEntropy(view="clean"), Consistency(distance="kl", weight=3))
 HEAD_IMAGES, HEAD_BATCH = 1024, 16
 
 
@@ -36,8 +33,9 @@ def adapted(method: Method, model: nn.Module, splits: Splits) -> Method:
         lr=float(f"{_learning_rate(method, model):.1g}"),
         batch_size=min(method.batch_size, batch_size),
         warmup=WARMUP,
+        guard=None,
+        loss=FAST_LOSS if method.name == "fast" else method.loss,
         selection=method.selection.but(leeway=max(method.selection.leeway, chance)),
-        **(FAST if method.name == "fast" else {}),
     )
 
 

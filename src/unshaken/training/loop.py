@@ -140,10 +140,10 @@ class Loop:
         if clock.batch == 0:
             record.epoch_began = clock.progress
             clock.rebatch(self._batches_at(clock.progress))
-        self._watch_for_overfitting()
+            self._guard_against_overfitting()
+        overfitting = self.trainer.overfitting is not None
         order, phase = seed_for(seed, "order", clock.epoch), self.plan.phase(record.epoch_began)
-        batches = self.batches.shuffled(order, phase, self.team, clock.batch, self._is_overfitting)
-        for batch in batches:
+        for batch in self.batches.shuffled(order, phase, self.team, clock.batch, overfitting):
             reseed(seed_for(seed, clock.step, self.team.rank), self.plan.runtime.device)
             self.trainer.step(*batch)
             advance(clock.progress)
@@ -152,20 +152,15 @@ class Loop:
             if self.folder:
                 self._pause_if_due()
 
-    @property
-    def _is_overfitting(self) -> bool:
-        return bool(self.trainer.average and self.trainer.average.onset)
-
-    def _watch_for_overfitting(self) -> None:
-        if (average := self.trainer.average) and average.onset is None:
-            average.follow(self.record.history)
-            if average.onset:
-                self.display.say(OVERFITTING_LINE.format(average.onset))
+    def _guard_against_overfitting(self) -> None:
+        self.trainer.guard_against_overfitting(self.record.history)
+        if (onset := self.trainer.overfitting) and onset.epochs_done == self.trainer.clock.epoch:
+            self.display.say(OVERFITTING_LINE.format(onset.epochs_done))
 
     def _close_epoch(self) -> None:
         record, figures = self.record, self.trainer.history[-1]
         selection = self.plan.method.selection
-        if self._is_overfitting:  # a later epoch is no longer likely to be the better one
+        if self.trainer.overfitting:  # a later epoch is no longer likely to be the better one
             selection = selection.but(leeway=0)
         epoch = int(figures["epoch"])
         row: dict[str, float] = {"epoch": epoch}
@@ -177,12 +172,14 @@ class Loop:
                 record.stopped_early = True  # the previous epoch stays the last one
                 return
         for live, network in record.networks.items():
-            if not live or self.plan.method.validates_live_weights:
-                score = self.validator(network)
-                prefix = "live_val" if live else "val"
-                row[f"{prefix}_clean_accuracy"] = score.clean
-                row[f"{prefix}_robust_accuracy"] = score.robust
+            if live and not self.plan.method.averaging:  # the guard's average alone is validated
+                record.best[live].accompany(record.best[False], epoch, network)
+                continue
+            score = self.validator(network)
             record.best[live].consider(epoch, score, network, selection)
+            prefix = "live_val" if live else "val"
+            row[f"{prefix}_clean_accuracy"] = score.clean
+            row[f"{prefix}_robust_accuracy"] = score.robust
         record.history.append(row := row | figures | {"seconds": record.seconds})
         self._save(epoch_is_new=True)
         self.display.say(EPOCH_LINE.format(**row, time=duration(row["seconds"])))

@@ -10,6 +10,7 @@ from unshaken.settings import Count, Positive, Settings, Share
 from unshaken.training.crossing import BoundaryIterate
 from unshaken.training.parts.adversaries import Adversary, Guidance, Hybrid, Pgd, TwoStep
 from unshaken.training.parts.averaging import Averaging
+from unshaken.training.parts.guard import Guard
 from unshaken.training.parts.optimisers import Optimiser, Sgd
 from unshaken.training.parts.perturbation import Perturbation
 from unshaken.training.parts.schedules import Cyclic, Schedule, Weight
@@ -30,6 +31,7 @@ class Method(Settings):
     boundary: BoundaryIterate = "first-wrong"
     """Which of the attack's iterates is an image's boundary example."""
     watchdog: Watchdog | None = None
+    guard: Guard | None = None
     perturbation: Perturbation | None = None
     averaging: Averaging | None = None
     optimiser: Optimiser = Sgd()
@@ -53,11 +55,6 @@ class Method(Settings):
         if self.attack and any(isinstance(t, Custom) and not t.views for t in self.loss):
             named.add("adversarial")
         return [view for view in VIEWS if view in named] or ["clean"]
-
-    @property
-    def validates_live_weights(self) -> bool:
-        """As well as their average."""
-        return self.averaging is not None and self.averaging.gap is None
 
     @property
     def ensembling(self) -> Ensembling | None:
@@ -104,8 +101,5 @@ class Method(Settings):
         if isinstance(attack, Hybrid) and not isinstance(self.schedule, Cyclic):
             yield "the hybrid attack acts while a cyclic learning rate falls. Use that schedule."
         needs_average = isinstance(attack, TwoStep) and attack.first_on == "delivered-average"
-        if needs_average and (self.averaging is None or self.averaging.gap is not None):
-            yield (
-                "the attack starts on the delivered average, but there is none from the start. "
-                "Add averaging, with no gap."
-            )
+        if needs_average and self.averaging is None:
+            yield "the attack starts on the delivered average, but there is none. Add averaging."

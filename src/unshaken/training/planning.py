@@ -52,7 +52,7 @@ def make_plan(
     threat.check(images.shape)
     if design and design.keeps_head and intake.class_names:
         images = _numbered_as_the_head(images, intake.class_names)
-    config = config.but(augment=_augmentation(config, source, images, requested.light_augmentation))
+    config = config.but(augment=_augmentation(config, source, images, requested))
     splits = split(source, images, config, objects.val, partial(loaded, display=display, team=team))
     if design is None:
         config = _with_usual_model(config, images.shape, device, requested.name)
@@ -120,8 +120,11 @@ def _with_usual_model(
     return config.but(model=models.usual_model(shape, device), activation=activation)
 
 
-def _augmentation(config: Config, source: Source, images: Images, light: bool) -> str:
-    name = config.augment or source.usual.get("augment") or usual_augmentation(images.shape, light)
+def _augmentation(config: Config, source: Source, images: Images, method: Method) -> str:
+    usual = usual_augmentation(images.shape, method.light_augmentation)
+    guarded = method.guard and not is_pretrained(config.model or "", config.weights)
+    usual = "widening" if guarded and usual == "shift-flip" else usual
+    name = config.augment or source.usual.get("augment") or usual
     choose("augmentation", name, AUGMENTATIONS)
     if name == FROM_FILES and not source.own_framing:
         raise InputError(f"{FROM_FILES} cuts from picture files. For arrays, use crop-flip.")

@@ -18,6 +18,7 @@ from unshaken.training.diagnostics import Diagnostics
 from unshaken.training.method import Method
 from unshaken.training.parts import Cyclic, TwoStep, watchdog
 from unshaken.training.parts.averaging import Average, Averaging
+from unshaken.training.parts.guard import History, Onset
 from unshaken.training.parts.optimisers import set_rates
 from unshaken.training.parts.perturbation import perturbable
 from unshaken.training.step import Step
@@ -67,12 +68,11 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         """The diagnostics of each finished epoch."""
         self.averages: dict[str, Average] = {}
-        self.average = method.averaging and Average(self.network, method.averaging)
-        if self.average:
-            self.averages["delivered-average"] = self.average
+        if method.averaging:
+            self.averages["delivered-average"] = Average(self.network, method.averaging.decay)
         if isinstance(method.attack, TwoStep) and method.attack.first_on == "own-average":
-            own = Averaging(decay=method.attack.decay)
-            self.averages["own-average"] = Average(self.network, own)
+            self.averages["own-average"] = Average(self.network, method.attack.decay)
+        self.overfitting: Onset | None = None
         guide = self.averages.get(getattr(method.attack, "first_on", "live"))
         self.attacker = Attacker(method, self.network, guide.network if guide else None, images)
         self.tables, self.watch = self.attacker.tables, self.attacker.watch
@@ -84,8 +84,8 @@ class Trainer:
 
     @property
     def delivered(self) -> Network:
-        average = self.average
-        return average.network if average and average.onset is not None else self.network
+        average = self.averages.get("delivered-average")
+        return average.network if average else self.network
 
     @property
     def model(self) -> nn.Module:
@@ -117,6 +117,15 @@ class Trainer:
         with self._objective(step, self.glance(images, labels, share), audits=True) as descent:
             yield descent.loss
         self._advance(descent)
+
+    def guard_against_overfitting(self, history: History) -> None:
+        """Between epochs, with the validated ones so far."""
+        guard = None if self.overfitting else self.method.guard
+        if guard and (onset := guard.onset(history)):
+            self.overfitting = onset
+            if not self.method.averaging:
+                average = Average(self.network, Averaging().decay, onset.epochs_done)
+                self.averages["delivered-average"] = average
 
     def glance(self, images: Tensor, labels: Tensor, share: Share) -> Tensor | None:
         """What the host must see of a batch before it knows which work the step does."""
@@ -178,7 +187,7 @@ class Trainer:
             step.diagnostics.record("loss", loss, weight=len(step.labels))
             step.diagnostics.record_fit(step.logits(self._views[0]), step.labels)
             yield Descent(loss, step.diagnostics, shortfall)
-        for average in self.averages.values():
+        for average in self.clock.branch(lambda: [*self.averages.values()]):
             average.update(self.clock)
 
     def _audit_is_due(self) -> bool:
@@ -200,7 +209,7 @@ class Trainer:
 
     def _scheduled_lr(self) -> float:
         scheduled = self.method.lr * self.method.schedule.at(self.clock)
-        return max(scheduled, self.average.least_lr if self.average else 0)
+        return max(scheduled, self.overfitting.lr if self.overfitting else 0)
 
     def _follow_schedule(self) -> None:
         clock, schedule, momentum = self.clock, self.method.schedule, None

@@ -55,7 +55,7 @@ class Validator:
         """For an epoch's validation, judged by one batch."""
         before, images = time.monotonic(), self.plan.validation.limited(self._size)
         self._score(network, self._batches(images), self.plan.method.selection, ALONE)
-        networks = 1 + self.plan.method.validates_live_weights
+        networks = 2 if self.plan.method.averaging else 1
         return (time.monotonic() - before) * networks * len(self._ours.labels) / len(images)
 
     def _score(self, network: Network, images: Batches, how: Selection, team: Team) -> Score:
@@ -100,14 +100,21 @@ class Best:
     rank: tuple[float, ...] = ()
     """The highest of any epoch."""
     weights: dict[str, Tensor] | None = None
+    own_rank: tuple[float, ...] = ()
+    """Leeway may have left it below the highest."""
 
     def consider(self, epoch: int, score: Score, network: Network, selection: Selection) -> None:
         figures = (score.robust, score.clean) if selection.by == "robust" else (score.clean,)
         rank = (not score.one_class, *figures)
         forgiven = (rank[0], rank[1] + selection.leeway, *rank[2:])
-        if forgiven >= tuple(self.rank):
-            self.epoch, self.rank = epoch, max(rank, tuple(self.rank))
+        if forgiven >= tuple(self.rank if selection.leeway else self.own_rank or self.rank):
+            self.epoch, self.rank, self.own_rank = epoch, max(rank, tuple(self.rank)), rank
             self.weights = snapshot(network.module.state_dict())
+
+    def accompany(self, other: "Best", epoch: int, network: Network) -> None:
+        """Keep this network's weights of whichever epoch `other` chooses."""
+        if other.epoch == epoch:
+            self.epoch, self.weights = epoch, snapshot(network.module.state_dict())
 
     @property
     def one_class(self) -> bool:

@@ -2,6 +2,7 @@
 
 from unshaken.training.parts.adversaries import Guided, Hybrid, Noisy, Pgd, TwoStep
 from unshaken.training.parts.averaging import Averaging
+from unshaken.training.parts.guard import Guard
 from unshaken.training.parts.optimisers import Adam, Muon, Sgd
 from unshaken.training.parts.perturbation import Perturbation
 from unshaken.training.parts.schedules import Cyclic, Ramp, Stairs
@@ -17,6 +18,7 @@ __all__ = [
     "Custom",
     "Cyclic",
     "Ensembling",
+    "Guard",
     "Guided",
     "Hybrid",
     "Mart",

@@ -57,6 +57,7 @@ class MuonWithAdam(torch.optim.Optimizer):
         velocities = [self.state[weight]["velocity"] for weight in weights]
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         fused.blend(zip(velocities, gradients, strict=True), 1 - momentum)
+        gradients = fused.clones(gradients)  # the caller may still read the weights' own
         fused.blend(zip(gradients, velocities, strict=True), momentum)  # Nesterov
         torch._foreach_mul_(weights, 1 - lr * decay)
         alike = defaultdict(list)  # weights of one shape share their kernels
