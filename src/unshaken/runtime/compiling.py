@@ -29,7 +29,7 @@ def context(on_trial: bool) -> Iterator[None]:
     before = os.environ.get(CACHE)
     # PyTorch's own choice is in the temporary folder, which a restart empties.
     if before is None or before.startswith(str(Path(tempfile.gettempdir(), "torchinductor_"))):
-        os.environ[CACHE] = str(cache_folder() / "compiled")
+        os.environ[CACHE] = str(cache_folder().absolute() / "compiled")  # compilers run elsewhere
     try:
         # Each kind of pass of each model counts against the limit, for the whole process.
         with torch._dynamo.config.patch(recompile_limit=256, suppress_errors=not on_trial):
