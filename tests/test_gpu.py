@@ -15,6 +15,7 @@ from toys import Around, brief_methods, patterns, save_folder, tiny_cnn, untimed
 import unshaken
 from unshaken import attacks, losses
 from unshaken.runtime import hardware
+from unshaken.runtime.folding import Folded
 from unshaken.training.parts.guard import Guard, Onset
 
 pytestmark = pytest.mark.gpu
@@ -49,9 +50,12 @@ def assert_same_run(ours, theirs):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_every_method_is_replayed_and_trains_as_it_does_plainly(name, train):
+def test_every_method_is_replayed_and_trains_as_it_does_plainly(name, train, monkeypatch):
+    folds, refresh = [], Folded.refresh
+    monkeypatch.setattr(Folded, "refresh", lambda self: folds.append(self) or refresh(self))
     model = nn.Sequential(nn.Dropout(0.1), tiny_cnn()).double()
     quick = train(model, METHODS[name])
+    assert isinstance(folds[-1].twin[1][1], nn.Identity)
     assert quick.acceleration == EVERYTHING_BUT_COMPILATION
     assert_same_run(quick, train(model, METHODS[name], accelerate="never"))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from statistics import fmean
 
 from unshaken.settings import Settings, Share
@@ -31,8 +32,9 @@ class Guard(Settings):
     def onset(self, history: History) -> Onset | None:
         gaps = [row["train_accuracy"] - row["val_robust_accuracy"] for row in history]
         rates = [row["lr"] for row in history]
+        peaks = list(accumulate(rates, max))
         for done in range(FIRST_EPOCH, len(history) + 1):
-            past_the_peak = LEAST_RATE * max(rates[:done]) <= rates[done - 1] <= rates[done - 2]
+            past_the_peak = LEAST_RATE * peaks[done - 1] <= rates[done - 1] <= rates[done - 2]
             if past_the_peak and fmean(gaps[done - EPOCHS_OF_EVIDENCE : done]) > self.gap:
                 return Onset(done, rates[done - 1])
         return None
