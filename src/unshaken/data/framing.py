@@ -1,6 +1,7 @@
 """How an image of any size becomes a model's input: a resize, then a crop of the centre."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -84,7 +85,7 @@ class Framing(Settings):
         """The images, framed as they are read."""
         if self.batch(images.read(slice(1))).shape[1:] == images.shape:
             return images
-        return Images(_Framed(images.packed(), self), images.labels, images.class_names)
+        return replace(images, pixels=_Framed(images.packed(), self), rows=None)
 
     def _plan(self, height: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """The size after resizing, and the crop's corner, rounded as torchvision rounds them."""
