@@ -22,6 +22,8 @@ class Card:
     std: tuple[float, ...]
     intake: Intake
     blueprint: Blueprint | None = None
+    bgr: bool = False
+    """The channels are reversed after `mean` and `std`, which are in RGB order, are applied."""
 
 
 @dataclass(frozen=True)

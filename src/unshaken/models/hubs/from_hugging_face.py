@@ -1,49 +1,45 @@
 """hf:NAME."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from unshaken.data import Framing
 from unshaken.errors import InputError
 from unshaken.models.hubs.base import UNTRAINED, Blueprint, Card, Order
-from unshaken.models.intake import Intake
+from unshaken.models.hubs.from_timm import timm_card
+from unshaken.models.hubs.preprocessing import Processor, cropping, plain_framing, refusal
 
-RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
+RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
+USUAL_SHARE = 224 / 256  # some processors crop to this without a setting that says so
 
 
 class HuggingFace:
     def card(self, name: str) -> Card:
-        from transformers import AutoConfig, AutoImageProcessor
+        from transformers import AutoImageProcessor
 
-        name = name.removesuffix(UNTRAINED)
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        steps = AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
-        if (
-            not steps.get("do_rescale", True)
-            or abs(255 * steps.get("rescale_factor", 1 / 255) - 1) > 1e-6
-        ):
-            raise InputError(
-                f"hf:{name} scales its pixels in a way of its own. Wrap it in a module that takes "
-                "pixels from 0 to 1, and pass that."
-            )
-        names = [config.id2label[number] for number in range(config.num_labels)]
-        intake = Intake(
-            framing=self._framing(steps, getattr(config, "num_channels", 3)),
-            class_names=None if names[0] == "LABEL_0" else names,
-            synonyms=True,
+        config = _config(name)
+        theirs = AutoImageProcessor.from_pretrained(
+            name.removesuffix(UNTRAINED), trust_remote_code=False
         )
-        scaled = steps.get("do_normalize", False)
-        mean, std = (steps["image_mean"], steps["image_std"]) if scaled else ((0,), (1,))
-        return Card(tuple(mean), tuple(std), intake, _only_structure(config.to_dict()))
+        labels = [config.id2label[number] for number in range(config.num_labels)]
+        names = None if labels[0] == "LABEL_0" else labels
+        if steps := getattr(theirs, "data_config", None):
+            card = timm_card(f"hf:{name}", steps, names)
+        else:
+            card = _card(f"hf:{name}", theirs, getattr(config, "num_channels", 3), names)
+        return replace(card, blueprint=_only_structure(config.to_dict()))
 
     def build(self, name: str, order: Order) -> nn.Module:
         from transformers import AutoConfig
         from transformers import AutoModelForImageClassification as Classifier
 
-        settings = _only_structure(order.blueprint or self.card(name).blueprint or {})
+        settings = _only_structure(order.blueprint or _config(name).to_dict())
         config = AutoConfig.for_model(
             **settings | ({"num_labels": order.classes} if order.classes else {})
         )
@@ -60,19 +56,71 @@ class HuggingFace:
             raise InputError(f"hf:{name} has no trained classifier. Fine-tune it first.")
         return model.float()
 
-    def _framing(self, steps: dict[str, Any], channels: int) -> Framing:
-        size, crop = steps["size"], steps.get("do_center_crop") and steps.get("crop_size")
-        resized = size.get("shortest_edge") or size["height"]
-        kept = crop["height"] / resized if crop else steps.get("crop_pct", 1)
-        sides = crop or size
-        whole = "crop_pct" in steps and resized >= 384  # ConvNeXt's rule
-        return Framing(
-            size=(sides.get("height") or resized, sides.get("width") or resized),
-            channels=channels,
-            kept=1 if whole else min(1, kept),
-            stretch=whole or not size.get("shortest_edge"),
-            interpolation=RESAMPLING.get(steps.get("resample", 2), "bilinear"),
-        )
+
+def _config(name: str) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(name.removesuffix(UNTRAINED), trust_remote_code=False)
+
+
+def _card(name: str, theirs: Any, channels: int, class_names: list[str] | None) -> Card:
+    steps = theirs.to_dict()
+    if {"AutoImageProcessor", "AutoFeatureExtractor"} & set(steps.get("auto_map") or ()):
+        # transformers has put one of its own classes in the place of the repository's.
+        raise refusal(name, "is code in its repository, which is never run")
+    if (steps.get("size") or {}).get("longest_edge"):  # it may show only on a panorama
+        raise refusal(name, "limits a picture's longer side (longest_edge)")
+
+    def process(image: Any) -> Tensor:
+        layout = {"input_data_format": "channels_first"} if isinstance(image, Tensor) else {}
+        inputs = theirs(image, return_tensors="pt", **layout)
+        if "pixel_values" not in inputs:
+            raise refusal(name, f"gives {' and '.join(inputs)}, not an image")
+        return inputs["pixel_values"][0]
+
+    stated = np.hstack([steps.get("image_mean") or 0, steps.get("image_std") or 1]).tolist()
+    processor = Processor(name, process, channels, stated)
+    plain = plain_framing(name, processor.sides(), channels, _interpolation(theirs))
+    if getattr(theirs, "backend", None) != "pil":
+        plain = plain.but(library="torch")
+    return processor.card(_framings(plain, steps), class_names)
+
+
+def _interpolation(theirs: Any) -> str:
+    stated = getattr(theirs, "resample", None)
+    stated = getattr(stated, "value", stated)
+    return RESAMPLING[stated] if isinstance(stated, int) else stated or "bilinear"
+
+
+def _framings(plain: Framing, steps: dict[str, Any]) -> Iterator[Framing]:
+    """Every reading of the settings, the likelier first: each processor class has its own."""
+    sides = plain.sides
+    size = _pair(steps.get("size")) or sides
+    shares = [steps.get("crop_pct") or 1, 1, USUAL_SHARE]
+    targets = [
+        _pair(steps.get("resize_short")),
+        *((int(size[0] / share), int(size[1] / share)) for share in shares),
+        _pair(steps.get("crop_size")),
+    ]
+    ways: list[dict[str, Any]] = [
+        {"stretch": True},
+        {},
+        {"size_rounding": "nearest"},
+        {"fit": "crop-first"},
+    ]
+    for target, way in product(dict.fromkeys(filter(None, targets)), ways):
+        uncropped = way.get("stretch") and target == sides
+        framing = plain.but(**way, corner_rounding="nearest" if uncropped else "down")
+        with suppress(InputError):  # a reading that would crop nearly everything
+            yield cropping(framing, (sides[0] / target[0], sides[1] / target[1]))
+
+
+def _pair(size: int | dict[str, int] | None) -> tuple[int, int] | None:
+    if not isinstance(size, dict):
+        return (size, size) if size else None
+    if size.get("height") and size.get("width"):
+        return size["height"], size["width"]
+    return _pair(size.get("shortest_edge"))
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """timm:NAME."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,31 +10,22 @@ from torch import nn
 from unshaken.data import Framing
 from unshaken.errors import unknown
 from unshaken.models.hubs.base import UNTRAINED, Card, Order
-from unshaken.models.intake import Intake
+from unshaken.models.hubs.preprocessing import Processor, cropping, plain_framing
 
 
 class Timm:
     def card(self, name: str) -> Card:
         import timm
-        from timm.data import ImageNetInfo, infer_imagenet_subset
+        from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
 
         if ":" not in name and not timm.is_model(name):
             raise unknown("timm model", name, [*timm.list_pretrained(), *timm.list_models()])
         with torch.device("meta"):
             settings: Any = timm.create_model(name.removesuffix(UNTRAINED)).pretrained_cfg
-        channels, *sides = settings["input_size"]
-        framing = Framing(
-            size=sides,
-            channels=channels,
-            kept=min(1, settings["crop_pct"]),
-            stretch=settings.get("crop_mode") == "squash",
-            interpolation=settings["interpolation"],
-        )
         names = settings.get("label_names")
         if not names and (subset := infer_imagenet_subset(settings)):
             names = ImageNetInfo(subset).label_descriptions()
-        intake = Intake(framing=framing, class_names=names or None, synonyms=True)
-        return Card(settings["mean"], settings["std"], intake)
+        return timm_card(f"timm:{name}", resolve_data_config(pretrained_cfg=settings), names)
 
     def build(self, name: str, order: Order) -> nn.Module:
         import timm
@@ -41,3 +34,31 @@ class Timm:
         known = None if ":" in name else timm.get_pretrained_cfg(name)
         options = {"img_size": order.shape[1:]} if known and known.fixed_input_size else {}
         return timm.create_model(name, order.trained, num_classes=order.classes, **options)
+
+
+def timm_card(name: str, steps: dict[str, Any], class_names: list[str] | None) -> Card:
+    """From timm's data config, which transformers also uses for the timm models that it wraps."""
+    from timm.data import create_transform
+
+    def process(image: Any) -> torch.Tensor:
+        return create_transform(**steps)(image / 255 if torch.is_tensor(image) else image)
+
+    processor = Processor(name, process, steps["input_size"][0], (*steps["mean"], *steps["std"]))
+    return processor.card(_framings(name, steps), class_names)
+
+
+def _framings(name: str, steps: dict[str, Any]) -> Iterator[Framing]:
+    channels, height, width = steps["input_size"]
+    kept, mode = steps["crop_pct"], steps["crop_mode"]
+    framing = plain_framing(name, (height, width), channels, steps["interpolation"])
+    resized = math.floor(height / kept), math.floor(width / kept)
+    if mode == "squash":
+        framing = framing.but(stretch=True)
+    elif mode == "border":
+        fill = [round(255 * mean) for mean in steps["mean"]]
+        framing = framing.but(fit="inside", fill=fill, size_rounding="nearest")
+    elif resized[0] != resized[1]:
+        framing = framing.but(size_rounding="nearest")
+    # The published share comes first, since it also holds at other image sizes.
+    yield cropping(framing, (kept, kept))
+    yield cropping(framing, (height / resized[0], width / resized[1]))

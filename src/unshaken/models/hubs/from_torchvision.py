@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from unshaken.data import Framing
 from unshaken.errors import unknown
 from unshaken.models.hubs.base import UNTRAINED, Card, Order
-from unshaken.models.intake import Intake
+from unshaken.models.hubs.preprocessing import Processor, plain_framing
 from unshaken.models.weights import without_other_head
 
 
@@ -15,14 +14,11 @@ class Torchvision:
     def card(self, name: str) -> Card:
         weights = self._weights(name)
         steps = weights.transforms()
-        framing = Framing(
-            size=steps.crop_size[0],
-            channels=3,
-            kept=steps.crop_size[0] / steps.resize_size[0],
-            interpolation=steps.interpolation.value,
-        )
-        intake = Intake(framing=framing, class_names=weights.meta["categories"], synonyms=True)
-        return Card(tuple(steps.mean), tuple(steps.std), intake)
+        label, side = f"torchvision:{name}", steps.crop_size[0]
+        plain = plain_framing(label, (side, side), 3, steps.interpolation.value)
+        processor = Processor(label, steps, 3, (*steps.mean, *steps.std))
+        framing = plain.but(kept=side / steps.resize_size[0])
+        return processor.card([framing], weights.meta["categories"])
 
     def build(self, name: str, order: Order) -> nn.Module:
         from torchvision.models import get_model
