@@ -213,7 +213,7 @@ def test_bad_input_exits_with_2_and_a_short_message(command, npz, line, message)
         ("epochs: [5", "not a valid config"),
         ("- epochs", "key: value"),
         ("", "key: value"),
-        ("format: 3", "Upgrade unshaken"),
+        ("format: 4", "Upgrade unshaken"),
         ("parts: {atack: null}", "Did you mean 'attack'"),
         ("model: !!python/object/apply:os.getcwd []", "not a valid config"),
         ("parts: &a [*a]", "over the limit"),

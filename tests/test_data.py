@@ -13,7 +13,7 @@ from toys import patterns
 from unshaken import InputError
 from unshaken.data import Images, as_floats, images, named, open_data, spool
 from unshaken.data.augment import crop, flip
-from unshaken.data.holdout import hold_out, usual_validation_size
+from unshaken.training.splits import hold_out, usual_validation_size
 
 X, Y = patterns(70, shape=(3, 6, 9))
 BYTES = (X * 255).round().byte().permute(0, 2, 3, 1).contiguous().numpy()
@@ -64,7 +64,7 @@ def test_every_form_gives_the_same_images(form, on_disk, monkeypatch):
     data = open_data(FORMS[form]()).testing()
     assert torch.equal(as_floats(data.tensor()), X) and torch.equal(data.labels, Y)
     assert data.digest() == Images(X, Y).digest()
-    assert data.limited(5).digest() == Images(X[:5], Y[:5]).digest()
+    assert data.limited(5).digest() == Images(X, Y).limited(5).digest()
 
 
 def test_grey_images_and_a_single_image_need_no_extra_axis():
@@ -128,20 +128,25 @@ def test_the_sample_is_the_start_of_fashion_mnist():
     assert sum(file.stat().st_size for file in named.SAMPLE.parent.iterdir()) <= 5_000_000
 
 
+def unique_images(labels):
+    return Images(torch.arange(len(labels)).view(torch.uint8).view(-1, 1, 1, 8), labels)
+
+
 def test_cifars_validation_images_are_the_first_hundred_of_each_class():
     labels = torch.randperm(50_000) % 10
-    numbered = Images(torch.arange(50_000).view(-1, 1, 1, 1), labels)
-    _, held = hold_out(numbered, usual_validation_size(50_000))
+    _, held = hold_out(
+        unique_images(labels), torch.arange(50_000), usual_validation_size(50_000), False
+    )
     expected = torch.cat([(labels == label).nonzero()[:100] for label in range(10)])
-    assert held.tensor().flatten().tolist() == sorted(expected.flatten().tolist())
+    assert held.tolist() == sorted(expected.flatten().tolist())
 
 
 @given(st.lists(st.integers(0, 6), min_size=20, max_size=80), st.integers(1, 12))
 def test_holding_out_splits_the_images_and_leaves_every_class(labels, count):
-    numbered = Images(torch.arange(len(labels)).view(-1, 1, 1, 1), torch.tensor(labels))
-    rest, held = hold_out(numbered, count)
-    assert len(held) == count and set(rest.labels.tolist()) == set(labels)
-    assert sorted(torch.cat([rest.tensor(), held.tensor()]).flatten()) == [*range(len(labels))]
+    images = unique_images(torch.tensor(labels))
+    rest, held = hold_out(images, torch.arange(len(labels)), count, True)
+    assert len(held) == count and set(images.labels[rest].tolist()) == set(labels)
+    assert sorted(torch.cat([rest, held])) == [*range(len(labels))]
 
 
 def test_a_crop_is_a_window_of_the_zero_padded_image():

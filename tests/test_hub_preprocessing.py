@@ -209,7 +209,7 @@ def test_a_step_that_the_settings_do_not_name_is_noticed(change, monkeypatch):
 
 def test_a_network_with_its_own_scaling_is_built_without_the_processor():
     saved("TextNet", {})
-    design = Design("hf:model.untrained", mean=0, std=1)
+    design = Design("hf:model.untrained", mean=0, std=1, bgr=False)
     assert design.for_training((3, 32, 32), 2).network.config.num_labels == 2
 
 

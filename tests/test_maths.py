@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from unshaken import InputError, Threat, losses
-from unshaken.evaluation.result import wilson_interval
+from unshaken.statistics import wilson_interval
 from unshaken.threat import format_eps, parse_eps
 from unshaken.training.parts.muon import MuonWithAdam, orthogonalise
 

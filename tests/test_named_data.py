@@ -54,7 +54,8 @@ def test_fashion_mnist_from_the_original_archives_placed_by_hand():
     for file in ORIGINALS.glob("*.gz"):
         Path("elsewhere/FashionMNIST/raw", file.name).write_bytes(file.read_bytes())
     test, sample = open_data("fashion-mnist:elsewhere").testing(), open_data("sample").testing()
-    assert test.limited(1000).digest() == sample.digest() and test.class_names == sample.class_names
+    assert test.select(slice(1000)).digest() == sample.digest()
+    assert test.class_names == sample.class_names
     stored = gzip.decompress((ORIGINALS / "t10k-images-idx3-ubyte.gz").read_bytes())
     assert test.tensor().numpy().tobytes() == stored[16:]
 

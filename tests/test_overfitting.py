@@ -52,7 +52,7 @@ def test_a_run_that_does_not_overfit_knows_nothing_of_it():
 
 
 def test_one_that_does_holds_its_rate_and_widens_its_crops():
-    run, narrow = train(NOISE), train(NOISE, augment="shift-flip")
+    run, narrow = train(NOISE, augment="widening"), train(NOISE, augment="shift-flip")
     onset = Guard().onset(run.history).epochs_done
     assert {row["lr"] for row in run.history[onset - 1 :]} == {run.history[-1]["lr"]}
     alike = [a["loss"] == b["loss"] for a, b in zip(run.history, narrow.history, strict=True)]

@@ -36,6 +36,12 @@ def turned(path):
     Image.fromarray(np.rot90(RGB)).save(path, exif=exif)
 
 
+def with_palette(path):
+    picture = Image.fromarray(np.arange(240, dtype=np.uint8).reshape(12, 20))
+    picture.putpalette(RGB.tobytes())
+    picture.save(path)
+
+
 def half_transparent(path):
     alpha = np.where(np.arange(20) < 10, 255, 0).astype(np.uint8)[None, :, None].repeat(12, 0)
     Image.fromarray(np.concatenate([RGB, alpha], 2)).save(path)
@@ -48,7 +54,7 @@ def half_transparent(path):
         ("png named as.jpg", lambda p: Image.fromarray(RGB).save(p, "PNG"), RGB),
         ("no suffix", lambda p: Image.fromarray(RGB).save(p, "BMP"), RGB),
         ("grey.png", lambda p: Image.fromarray(GREY[..., 0]).save(p), GREY),
-        ("palette.gif", lambda p: Image.fromarray(RGB).quantize().save(p), RGB),
+        ("palette.gif", with_palette, RGB),
         ("opaque.png", lambda p: Image.fromarray(RGB).convert("RGBA").save(p), RGB),
         ("alpha.png", half_transparent, np.where(np.arange(20)[:, None] < 10, RGB, 255)),
         ("cmyk.tiff", lambda p: Image.fromarray(RGB).convert("CMYK").save(p), RGB),

@@ -1,6 +1,7 @@
 """Whatever stops a run, it goes on to the same end."""
 
 import errno
+import math
 import os
 import shutil
 import signal
@@ -120,19 +121,23 @@ def test_minutes_resume_with_the_time_that_was_left(monkeypatch):
     assert now[0] == 1000 + 60 - 18 and run.history[-1]["seconds"] == 60
 
 
-@pytest.mark.parametrize("writes", range(4, 9))
+@pytest.mark.parametrize("writes", range(10))
 def test_a_full_disk_leaves_the_previous_checkpoint(writes, monkeypatch):
-    real_sync, allowed = os.fsync, iter(range(2 * (writes + 4)))
+    real_sync, allowed = os.fsync, [math.inf]
+
+    def fill_up(_):
+        allowed[0] = min(allowed[0], writes)
 
     def sync(handle):
-        if next(allowed, None) is None:
+        allowed[0] -= 1
+        if allowed[0] < 0:
             raise OSError(errno.ENOSPC, "No space left on device")
         real_sync(handle)
 
     with monkeypatch.context() as full:
         full.setattr(os, "fsync", sync)
         with pytest.raises(TrainingError, match=r"Cannot write run/.*No space left.*To continue"):
-            train(out="run")
+            train(out="run", callbacks=fill_up)
     assert unshaken.load("run", model=network()) and not list(Path("run").glob("*.unfinished"))
     assert same_weights(unshaken.resume("run", model=network(), data=DATA).model, train().model)
 

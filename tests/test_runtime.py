@@ -29,7 +29,7 @@ def test_the_shortcuts_give_the_exact_gradients(channels, kernel, stride, paddin
     model = nn.Sequential(conv, nn.ReLU(inplace=True), nn.Flatten()).double()
     images = torch.rand(3, channels, 5 + extra[0], 5 + extra[1], dtype=torch.float64)
     tuned = Runtime.tuned(tuned_model := copy.deepcopy(model), images)
-    assert tuned.channels_last
+    assert tuned.channels_last == (kernel != (1, 1))
     assert_close(
         gradients(tuned, tuned_model, images), gradients(Runtime(images.device), model, images)
     )

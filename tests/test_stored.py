@@ -13,7 +13,7 @@ from unshaken.runs import RunFolder
 from unshaken.runs.config import FORMAT
 
 STORED = Path(__file__).parent / "stored"
-FORMATS = range(1, FORMAT + 1)
+FORMATS = (1, 2)
 TEST = patterns(12, 3, shape=(1, 2, 2), seed=1)
 
 

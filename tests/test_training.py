@@ -78,7 +78,7 @@ def test_the_folder_holds_the_run():
         ] == run.history
     assert {"val_robust_accuracy", "live_val_robust_accuracy"} <= run.history[0].keys()
     config = yaml.safe_load(Path("run/config.yaml").read_text())
-    expected = {"format": 2, "method": "nuat-wa", "lr": 0.1, "val": 20, "augment": "none"}
+    expected = {"format": 3, "method": "nuat-wa", "lr": 0.1, "val": 20, "augment": "none"}
     assert config.items() >= expected.items()
     assert same_weights(unshaken.load("run"), run.model)
     assert not same_weights(unshaken.load("run", "last"), unshaken.load("run", "last", live=True))

@@ -68,13 +68,13 @@ def same_weights(a, b):
     return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
 
 
-def save_folder(folder, images, labels, names=None):
-    """One PNG file per image, in a folder per class."""
+def save_folder(folder, images, labels, names=None, suffix="png"):
+    """One file per image, in a folder per class."""
     for number, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
         place = Path(folder, names[label] if names else str(label))
         place.mkdir(parents=True, exist_ok=True)
         pixels = (image * 255).round().byte().permute(1, 2, 0).squeeze(2).numpy()
-        Image.fromarray(pixels).save(place / f"{number:04}.png")
+        Image.fromarray(pixels).save(place / f"{number:04}.{suffix}")
 
 
 def brief_methods():
@@ -94,6 +94,10 @@ def brief_methods():
         "escalating": methods["fast"].but(watchdog={"every": 12, "tolerance": 0, "collapse": 0.01}),
         "alarmed": methods["nuat-hybrid"].but(attack={"bar": (2, 2)}),
     }
+
+
+def codes(result):
+    return [finding.code for finding in result.findings]
 
 
 def untimed(history):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from unshaken.training.trainer import Trainer
     from unshaken.training.watching import Epoch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Epoch",

@@ -16,6 +16,7 @@ from unshaken.evaluation.api import evaluate
 from unshaken.evaluation.candidate import Candidate
 from unshaken.evaluation.result import Evaluation
 from unshaken.evaluation.store import VERDICT, save_verdict
+from unshaken.models.class_order import ORDERS
 from unshaken.models.design import is_pretrained
 from unshaken.progress import Display
 from unshaken.reports import REPORT, report
@@ -60,13 +61,20 @@ def judge(candidate: Candidate, display: Display, **options: Any) -> Evaluation:
     plain = Candidate(candidate.model, network=candidate.network, trust=candidate.trust)
     if "out" in options:
         display.say(f"Report: {join_team().led(lambda: report(options['out']))}")
-    elif (run := candidate.run) and candidate == plain and options.keys() <= {"device"}:
+    elif (
+        (run := candidate.run)
+        and candidate == plain
+        and options.keys() <= {"device"}
+        and run.facts().hashes.get("test") in (None, result.data["sha256"])
+    ):
         _keep_first_verdict(result, run, display)
     return result
 
 
-def labels_from_flag(text: str) -> dict[str, Any]:
-    """A YAML or JSON file, or NAME=CLASS,NAME=CLASS."""
+def labels_from_flag(text: str) -> dict[str, Any] | str:
+    """A YAML or JSON file, NAME=CLASS,NAME=CLASS, or an order."""
+    if text in ORDERS:
+        return text
     if "=" not in text or os.path.isfile(text):  # noqa: PTH113 (Path raises on a long text)
         return read_yaml(text, as_text=True)
     pairs = (pair.partition("=") for pair in re.split(r",(?=[^,=]*=)", text))
@@ -121,7 +129,7 @@ def _judge_run(
     try:
         with stopping_at_signals():
             result = evaluate(
-                Candidate(folder, network=network, moved_data=moved),
+                Candidate(folder, network=network, moved_data=moved, same_test_images=True),
                 suite=config.suite,
                 seed=config.seed,
                 batch_size=config.micro_batch_size,

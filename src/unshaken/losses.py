@@ -94,9 +94,3 @@ def newton_schulz(matrices: Tensor, rounds: Iterable[tuple[float, float, float]]
         gram = matrices @ matrices.mT
         matrices = matrices.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), matrices, beta=a)
     return matrices
-
-
-def nearly_one_class(predictions: Tensor, labels: Tensor) -> bool:
-    """Whether the predictions leave their commonest class far less often than the labels do."""
-    predicted, labelled = (len(each) - int(each.bincount().max()) for each in (predictions, labels))
-    return 5 * predicted < labelled

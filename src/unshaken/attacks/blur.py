@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from unshaken.attacks.gradient import Slope
+from unshaken.runtime.recomputation import Interceptor
 from unshaken.threat import Region
 
 WIDTH = 8.0  # times the budget per pixel; anything from 5 to 15 does as well
@@ -34,7 +34,7 @@ def blurred(slope: Slope, region: Region, steps: int, strength: float) -> Slope:
     return read if strength else slope
 
 
-class Blurred(TorchFunctionMode):
+class Blurred(Interceptor):
     """Keeps the forward pass exact, but gives each activation its mean slope over an interval.
 
     A unit that is off, but that the budget could turn on, then shows in the gradient. `width` is

@@ -19,6 +19,9 @@ def export(
     target: o.Target,
     out: Annotated[Path, Option(help="Ends in .onnx, .pt2 or .safetensors.")],
     overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.")] = False,
+    fingerprints: Annotated[
+        bool, Option(help="Include a hash of each training image, for the finding Not a test set.")
+    ] = True,
     image_size: o.ImageSize = None,
     weights: o.Weights = None,
     activation: o.Activation = None,
@@ -33,7 +36,8 @@ def export(
     """Write a model, with its class names and preprocessing, to a file that runs anywhere."""
     from unshaken import delivery
 
-    path = delivery.export(o.candidate(context), **o.given(context, *o.OF_CANDIDATE))
+    options = o.given(context, *o.OF_CANDIDATE, "fingerprints")
+    path = delivery.export(o.candidate(context), **options, fingerprints=fingerprints)
     print(json.dumps({"file": str(path)}) if as_json else f"{plain(str(path))} predicts the same.")
 
 

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from unshaken.evaluation.candidate import Candidate
 
 OF_MASKING = {"data", "eps", "norm", "limit", "seed", "device", "image_size", "labels"}
+FLOORS = ("require", "require_clean", "require_class", "require_lower")
+
+
+def _floor(figure: str) -> Any:
+    return Option(min=0, max=1, help=f"Exit with 3 if {figure} is below this fraction, or is void.")
 
 
 def evaluate(
@@ -33,10 +38,12 @@ def evaluate(
         list[str] | None, Option(help="Such as pgd or pgd:steps=50,restarts=2. Can be repeated.")
     ] = None,
     masking: Annotated[bool, Option("--masking", help="Gradient-masking curves only.")] = False,
-    limit: Annotated[Whole, Option(help="Evaluate only this many images.")] = None,
-    require: Annotated[
-        Number, Option(min=0, max=1, help="Exit with 3 if robust accuracy is below this fraction.")
-    ] = None,
+    limit: Annotated[Whole, Option(help="Sample this many images, in proportion by class.")] = None,
+    first: Annotated[Whole, Option(help="Take the first this many, as RobustBench does.")] = None,
+    require: Annotated[Number, _floor("robust accuracy")] = None,
+    require_clean: Annotated[Number, _floor("clean accuracy")] = None,
+    require_class: Annotated[Number, _floor("any class's robust accuracy")] = None,
+    require_lower: Annotated[Number, _floor("the interval's lower end")] = None,
     out: Annotated[Text, Option(help="A folder for the verdict, examples and report.")] = None,
     png: Annotated[bool, Option("--png", help="Also save the examples as PNG files.")] = False,
     image_size: o.ImageSize = None,
@@ -72,11 +79,11 @@ def evaluate(
             options["suite"] = [*(suite or ()), *map(attacks.from_text, attack or ())]
         if masking:
             return _show_masking(o.candidate(context), options, as_json)
-        options.pop("require", None)
+        floors = [options.pop(name, None) for name in FLOORS]
         result = jobs.judge(o.candidate(context), display, **options)
     o.show(result, as_json)
-    if require is not None and not result.robust_accuracy >= require:
-        print(f"Robust accuracy is below the required {require:.1%}.", file=sys.stderr)
+    if any(floor is not None for floor in floors) and (reasons := result.unmet(*floors)):
+        print("\n".join(map(o.plain, reasons)), file=sys.stderr)
         raise typer.Exit(o.BELOW_REQUIREMENT)
     return None
 

@@ -41,16 +41,21 @@ AUGMENTATIONS: dict[str, Augmentation] = {
     "shift-flip": lambda images, draws: flip(crop(images, draws, 16), draws),
     FROM_FILES: flip,
 }
-AUGMENTATIONS["widening"] = AUGMENTATIONS["shift-flip"]
+WIDER = {"widening": ("shift-flip", "crop-flip"), "widening-no-flip": ("shift", "crop")}
+AUGMENTATIONS |= {name: AUGMENTATIONS[narrow] for name, (narrow, _) in WIDER.items()}
 
 
 def augmentation(name: str, overfitting: bool) -> Augmentation:
     """Wide crops slow learning down, and pay only once the images are being learnt by heart."""
-    return AUGMENTATIONS["crop-flip" if name == "widening" and overfitting else name]
+    return AUGMENTATIONS[WIDER[name][overfitting] if name in WIDER else name]
 
 
-def usual_augmentation(shape: tuple[int, ...], light: bool) -> str:
+def usual_augmentation(
+    shape: tuple[int, ...], light: bool, widens: bool, may_mirror: Callable[[], bool]
+) -> str:
     """As in the papers, colour photographs are moved and mirrored, and grey symbols are not."""
-    if shape[0] == 3 and min(shape[1:]) >= 32:
-        return "shift-flip" if light else "crop-flip"
-    return "none"
+    if shape[0] != 3 or min(shape[1:]) < 32:
+        return "none"
+    if light and widens:
+        return "widening" if may_mirror() else "widening-no-flip"
+    return ("shift" if light else "crop") + ("-flip" if may_mirror() else "")

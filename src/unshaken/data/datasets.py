@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -31,15 +32,20 @@ CODED_MODES = ("P", "PA", "CMYK", "YCbCr", "1", "I;16")  # whose raw values are 
 
 
 def from_dataset(data: Dataset[Any] | DataLoader[Any], framing: Framing | None) -> Images:
-    labels = []
+    labels, index = [], None
+    if isinstance(data, DataLoader):
+        data, index = _in_order(data)
 
     def blocks() -> Iterator[Any]:
-        for batch in _in_order(data) if isinstance(data, DataLoader) else _batches(data, framing):
+        for batch in data if isinstance(data, DataLoader) else _batches(data, framing):
             images, classes = _pair(batch)
             labels.append(np.asarray(classes.cpu() if torch.is_tensor(classes) else classes))
             yield images
 
-    return replace(from_blocks(blocks(), labels), **_class_names(data))
+    images = from_blocks(blocks(), labels)
+    if index is not None and len(index) != len(images):  # its collate_fn drops or adds images
+        index = None
+    return replace(images, index=index, **_class_names(data))
 
 
 def refuse_randomness(data: Dataset[Any] | DataLoader[Any]) -> None:
@@ -60,10 +66,10 @@ def refuse_randomness(data: Dataset[Any] | DataLoader[Any]) -> None:
         )
 
 
-def _in_order(loader: DataLoader[Any]) -> Iterable[Any]:
-    """Shuffling would scramble per-image results, and drop_last would leave images out."""
+def _in_order(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Tensor | None]:
+    """A loader that neither shuffles nor drops images, and the dataset's rows that it gives."""
     if loader.batch_size is None or isinstance(loader.dataset, IterableDataset):
-        return loader
+        return loader, None
     sampler: Any = loader.sampler
     if isinstance(sampler, RandomSampler | WeightedRandomSampler):
         sampler = None
@@ -73,7 +79,7 @@ def _in_order(loader: DataLoader[Any]) -> Iterable[Any]:
             if isinstance(sampler, SubsetRandomSampler)
             else [*dict.fromkeys(sampler)]
         )
-    return DataLoader(
+    ordered = DataLoader(
         loader.dataset,
         loader.batch_size,
         sampler=sampler,
@@ -81,6 +87,7 @@ def _in_order(loader: DataLoader[Any]) -> Iterable[Any]:
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
     )
+    return ordered, None if sampler is None else torch.tensor([int(row) for row in sampler])
 
 
 def _class_names(data: Any) -> dict[str, Any]:

@@ -8,13 +8,9 @@ from itertools import islice
 from pathlib import Path
 
 from unshaken.data.labels import tidy
+from unshaken.data.split_names import SPLITS, split_named
 from unshaken.errors import InputError, listing
 
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 LITTER = {"__macosx", "@eadir", "$recycle.bin", "__pycache__"}
 BARE_SIDE_FILES = {"icon\r", "license", "licence", "readme"}
 # Whatever has another suffix must open as a picture, so that none is left out unnoticed.
@@ -22,8 +18,16 @@ SIDE_FILES = {
     *(".db", ".ini", ".lnk", ".url", ".xmp", ".aae", ".identifier", ".cache", ".log"),
     *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".xlsx"),
     *(".py", ".ipynb", ".sh", ".html", ".zip", ".tar", ".gz"),
+    *(".tex", ".onnx", ".pt2", ".safetensors", ".pt", ".pth", ".unfinished"),
 }
-
+ATTEMPTS = "attempts.csv"
+# A folder with one of these is the output of `train`, `eval` or `attack`, and never data.
+OUR_FILES = (
+    ("config.yaml", "run.json"),
+    ("request.safetensors",),
+    ("gallery.safetensors",),
+    (ATTEMPTS,),
+)
 
 PICTURE = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgpn]m|jp2|avif|hei[cf])$", re.I)
 
@@ -35,10 +39,11 @@ class Listing:
     splits: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
     classes: set[str] = field(default_factory=set)
     """Of all splits, so that a class that one of them lacks does not shift its labels."""
+    from_folders: bool = False
 
 
 def list_folder(root: Path) -> Listing:
-    found, splits = Listing(), _split_folders(root)
+    found, splits = Listing(from_folders=True), _split_folders(root)
     if splits:
         others = [entry for entry in _visible(root) if Path(entry) not in splits.values()]
         if strays := [e.name for e in others if e.is_dir() and any(pictures_in(e.path))]:
@@ -79,11 +84,16 @@ def pictures_in(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
-    folders = [e for e in _visible(root) if e.is_dir() and e.name.casefold() in SPLITS]
+    every = [entry for entry in _visible(root) if entry.is_dir()]
+    folders = [entry for entry in every if entry.name.casefold() in SPLITS]
+    # Longer names count only if all are such, since a class may be called test_tube.
+    others = [e for e in every if e not in folders and any(pictures_in(e.path))]
+    if len(folders + others) > 1 and all(split_named(entry.name) for entry in others):
+        folders += others
     # A class may be called "train" too. Its folder then holds pictures, not more folders.
     if not any(inner.is_dir() for folder in folders for inner in _visible(folder.path)):
         return {}
-    splits = {SPLITS[folder.name.casefold()]: Path(folder) for folder in folders}
+    splits = {str(split_named(folder.name)): Path(folder) for folder in folders}
     if len(splits) < len(folders):
         names = listing(folder.name for folder in folders)
         raise InputError(f"Two of {names} in {root} name the same split. Keep only one.")
@@ -92,7 +102,10 @@ def _split_folders(root: Path) -> dict[str, Path]:
 
 def _classes(folder: Path) -> dict[str, list[str]]:
     classes: dict[str, list[str]] = {}
-    for entry in _visible(folder):
+    entries = _visible(folder)
+    if not any(entry.is_dir() for entry in entries):  # `attack` may have written a class each
+        entries += [e for e in _entries(folder) if Path(e, ATTEMPTS).is_file()]
+    for entry in entries:
         if entry.is_dir():
             if paths := list(pictures_in(entry.path)):
                 classes.setdefault(tidy(entry.name), []).extend(paths)
@@ -105,6 +118,16 @@ def _classes(folder: Path) -> dict[str, list[str]]:
 
 
 def _visible(folder: str | Path) -> list[os.DirEntry[str]]:
+    return [entry for entry in _entries(folder) if not _is_our_output(entry)]
+
+
+def _is_our_output(entry: os.DirEntry[str]) -> bool:
+    return entry.is_dir() and any(
+        all(Path(entry, name).is_file() for name in names) for names in OUR_FILES
+    )
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             kept = [e for e in entries if e.name[0] != "." and e.name.casefold() not in LITTER]

@@ -4,11 +4,12 @@ import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from unshaken.data.sampling import in_proportion
 from unshaken.data.spool import Spool
 from unshaken.errors import InputError
 
@@ -38,6 +39,8 @@ class Files(Protocol):
 
     def hashes(self) -> list[bytes]: ...
 
+    def fingerprints(self) -> Tensor: ...
+
 
 def block_size(image_shape: tuple[int, ...]) -> int:
     return max(1, BLOCK_VALUES // max(1, math.prod(image_shape)))
@@ -48,6 +51,19 @@ def as_floats(pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     if pixels.dtype == torch.uint8:
         return pixels.to(dtype).div_(255)
     return pixels.to(dtype).clamp(0, 1)  # rounding errors pass the range check
+
+
+def fingerprint(content: Any) -> int:
+    """Of a file's bytes, or of an image's as a contiguous array with the channels first."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
+def _fingerprints(blocks: Iterator[Tensor]) -> Tensor:
+    found: list[int] = []
+    for block in blocks:
+        levels = block if block.dtype == torch.uint8 else (as_floats(block) * 255).round().byte()
+        found += map(fingerprint, levels.cpu().contiguous().numpy())
+    return torch.tensor(found, dtype=torch.int64)
 
 
 def _as_bytes(pixels: Tensor) -> Tensor | None:
@@ -66,6 +82,8 @@ class Images:
     """By label."""
     rows: Tensor | None = None
     """Where in `pixels` each image is, if these are only some of them."""
+    index: Tensor | None = None
+    """Where each image is in the caller's data, if that is not its position here."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -82,6 +100,10 @@ class Images:
     @property
     def positions(self) -> Tensor:
         return torch.arange(len(self)) if self.rows is None else self.rows
+
+    @property
+    def indices(self) -> Tensor:
+        return torch.arange(len(self)) if self.index is None else self.index
 
     @property
     def paths(self) -> list[str] | None:
@@ -114,16 +136,14 @@ class Images:
 
     def select(self, rows: Rows) -> "Images":
         """Some of the images. No pixel is copied."""
-        return replace(self, labels=self.labels[rows], rows=self.positions[rows])
+        labels, index = self.labels[rows], self.indices[rows]
+        return replace(self, labels=labels, rows=self.positions[rows], index=index)
 
     def limited(self, count: int | None) -> "Images":
-        """The first `count`. Files tend to be listed class by class, so those are spread evenly."""
+        """At most `count` of the images, in the classes' proportions."""
         if count is None or count >= len(self):
             return self
-        if isinstance(self.pixels, Files):
-            spread = (2 * torch.arange(count) + 1) * len(self) // (2 * count)
-            return self.select(self.labels.argsort(stable=True)[spread].sort().values)
-        return self.select(slice(count))
+        return self.select(in_proportion(self.labels, count))
 
     def packed(self) -> "Images":
         """As bytes, unless that would change a pixel."""
@@ -153,16 +173,15 @@ class Images:
         return digest.hexdigest()
 
     def fingerprints(self) -> Tensor:
-        """A number per image, which tells whether a model has met it before."""
-        if not (hashes := self.file_hashes):
-            for block in self._unframed().blocks():
-                levels = (
-                    block if block.dtype == torch.uint8 else (as_floats(block) * 255).round().byte()
-                )
-                hashes += [
-                    hashlib.sha256(image).digest() for image in levels.cpu().contiguous().numpy()
-                ]
-        return torch.frombuffer(bytearray().join(each[:8] for each in hashes), dtype=torch.int64)
+        """A row of numbers per image, one for each form in which a model may have met it.
+
+        The first is of the pixels that the model receives. Any others are of the pixels before
+        resizing, and of the file.
+        """
+        if isinstance(self.pixels, Files):
+            return self.pixels.fingerprints()[self.positions]
+        forms = [self] if (unframed := self._unframed()) is self else [self, unframed]
+        return torch.stack([_fingerprints(form.blocks()) for form in forms], 1)
 
     def _unframed(self) -> "Images":
         original = getattr(self.pixels, "original", None)

@@ -136,7 +136,7 @@ def _imagenet(resize: int, size: int, subset: bool, name: str, folder: Path) -> 
 
 
 GREY, SMALL = (1, 28, 28), (3, 32, 32)
-COLOUR = {"eps": 8 / 255}
+COLOUR = {"eps": 8 / 255, "mirror": True}
 FBF_PHASES = [  # Wong et al. (2020): small images first, which are cheap
     {"start": 0, "shrink": 160, "image_size": 128, "batch_size": 512},
     {"start": 6 / 15, "shrink": 352, "image_size": 224, "batch_size": 224},
@@ -178,7 +178,7 @@ NAMED_DATA = {
         "house numbers",
         partial(_torchvision, "SVHN", DIGITS),
         Extent(73_257, 26_032, SMALL, 10),
-        COLOUR | {"augment": "none"},
+        {"eps": 8 / 255, "augment": "none"},
     ),
     "imagenet100": Named(
         "100 classes of a local ImageNet folder",

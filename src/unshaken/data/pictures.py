@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from PIL import ExifTags, Image
 from torch import Tensor
@@ -21,11 +22,11 @@ from torch import Tensor
 from unshaken.data import decoding
 from unshaken.data.decoding import UnreadableError
 from unshaken.data.framing import Box, Framing
-from unshaken.data.images import Images, Rows, block_size
+from unshaken.data.images import Images, Rows, block_size, fingerprint
 from unshaken.data.spool import Spool
 from unshaken.errors import InputError, listing
 from unshaken.progress import Display
-from unshaken.runtime import Team
+from unshaken.runtime import ALONE, Team
 
 T = TypeVar("T")
 
@@ -42,12 +43,19 @@ class Pictures:
         self.paths, self.framing = list(paths), framing
         self.shape = (len(paths), framing.channels or 3, *framing.sides)
         self._hashes: list[bytes] = []
+        self._fingerprints: Tensor | None = None
         self._decoded: Spool | None = None
         self._workers = torch.get_num_threads() + 1
 
     def hashes(self) -> list[bytes]:
         self._hashes = self._hashes or self._each(_hash, self.paths)
         return self._hashes
+
+    def fingerprints(self) -> Tensor:
+        if self._fingerprints is None:
+            self.check(Display(False), ALONE, keep=False)
+        assert self._fingerprints is not None
+        return self._fingerprints
 
     def __getitem__(self, rows: Rows) -> Tensor:
         if self._decoded is not None:
@@ -58,8 +66,12 @@ class Pictures:
     def check(self, display: Display, team: Team, keep: bool) -> None:
         """Read every file, and name those that are broken. `keep` saves decoding them again."""
 
-        def read(path: str) -> tuple[Tensor, bytes]:
-            return self._frame(path), _hash(path)
+        def read(path: str) -> tuple[Tensor, tuple[bytes, tuple[int, ...]]]:
+            shown = self._decode(path)
+            pixels, digest = self.framing.picture(shown).contiguous(), _hash(path)
+            whole = np.atleast_3d(np.asarray(shown)).transpose(2, 0, 1).copy()
+            of_file = int.from_bytes(digest[:8], "little", signed=True)
+            return pixels, (digest, (fingerprint(pixels.numpy()), fingerprint(whole), of_file))
 
         room = shutil.disk_usage(tempfile.gettempdir()).free / 2 / team.on_this_machine
         keep = all(team.collect(keep and math.prod(self.shape) <= room))
@@ -71,7 +83,7 @@ class Pictures:
                 results = list(self._map(read, paths[start : start + size]))
                 faults += [each for each in results if isinstance(each, UnreadableError)]
                 if not faults:
-                    hashes += [digest for _, digest in results]
+                    hashes += [of_picture for _, of_picture in results]
                     if decoded is not None:
                         decoded.append(torch.stack([pixels for pixels, _ in results]))
                 advance(min(1, (start + size) / len(paths)))
@@ -80,7 +92,8 @@ class Pictures:
             hashes, faults = ([each for part in parts for each in part[i]] for i in (0, 1))
         if faults:
             raise _unreadable(faults)
-        self._hashes, self._decoded = hashes, decoded
+        self._hashes, self._decoded = [digest for digest, _ in hashes], decoded
+        self._fingerprints = torch.tensor([fingerprints for _, fingerprints in hashes])
 
     def crops(self, rows: Tensor, draws: Tensor, framing: Framing, shrink: int | None) -> Tensor:
         """A random part of each whole picture. `shrink` first limits its shorter side."""
@@ -90,10 +103,12 @@ class Pictures:
     def _at(self, rows: Tensor) -> list[str]:
         return [self.paths[row] for row in rows.tolist()]
 
-    def _frame(self, path: str) -> Tensor:
+    def _decode(self, path: str) -> Image.Image:
         with decoding.opened(path) as picture:
-            shown = decoding.as_shown(picture, HEADROOM * max(self.framing.sides))
-            return self.framing.picture(shown)
+            return decoding.as_shown(picture, HEADROOM * max(self.framing.sides))
+
+    def _frame(self, path: str) -> Tensor:
+        return self.framing.picture(self._decode(path))
 
     def _each(self, read: Callable[..., T], paths: Sequence[str], *more: Iterable[Any]) -> list[T]:
         results = list(self._map(read, paths, *more))

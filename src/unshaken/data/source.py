@@ -23,13 +23,15 @@ class Source:
     name: str | None = None
     """What opens this data again from anywhere. Python objects have none."""
     usual: Mapping[str, Any] = field(default_factory=dict)
-    """Settings that a named set comes with, by their keys in a config."""
+    """Settings that a named set comes with, by their keys in a config, and `mirror`."""
     own_framing: Callable[[int | None], Framing] | None = None
     """For picture files only: how to frame them for a model with this many channels."""
     framing: Framing | None = None
     numbered: bool = False
     """Its classes came with their numbers, so these hold where the names cannot be matched."""
     check_for_training: Callable[[], None] = lambda: None
+    from_folders: bool = False
+    """Its classes are folders, which other tools number in the order of their text."""
 
     @classmethod
     def of_files(cls, listing: Listing, name: str, order: tuple[str, ...] | None = None) -> Self:
@@ -43,7 +45,8 @@ class Source:
 
         every = [path for split in sorted(listing.splits) for path, _ in listing.splits[split]]
         own_framing = partial(usual_framing, every)
-        return cls({split: partial(read, split) for split in listing.splits}, name, {}, own_framing)
+        readers = {split: partial(read, split) for split in listing.splits}
+        return cls(readers, name, {}, own_framing, from_folders=listing.from_folders)
 
     @classmethod
     def of_arrays(cls, splits: Mapping[str, Callable[[], Images]], name: str | None) -> Self:

@@ -8,16 +8,19 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from unshaken.data.folders import PICTURE, SPLITS, Listing
+from unshaken.data.folders import PICTURE, Listing
 from unshaken.data.labels import tidy
+from unshaken.data.split_names import split_named
 from unshaken.errors import InputError, listing
 
 MAX_BYTES = 2**30
 HEADINGS = {  # from the best name down, without case, spaces and underscores
     "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagename", "image"),
     "label": ("label", "labels", "class", "classname", "category", "target", "y"),
-    "split": ("split", "subset", "set"),
+    "split": ("split", "subset", "set", "partition"),
 }
+FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+MOST_SPLIT_NAMES = 8  # a column with more values holds paths or notes
 BLANKS = {"", "nan", "na", "n/a", "#n/a", "null"}
 
 Row = tuple[int, list[str]]
@@ -26,9 +29,10 @@ Row = tuple[int, list[str]]
 def list_table(file: Path) -> Listing:
     """Paths are read from the file's own folder."""
     rows = _rows(file)
-    columns, body = _columns(rows, file)
+    columns, headings, body = _columns(rows, file)
+    splits = _splits(columns, headings, body, file)
     found, spellings, lines = Listing(), dict[str, str](), dict[str, tuple[int, str, str]]()
-    for line, cells in body:
+    for (line, cells), split in zip(body, splits, strict=True):
         place = f"{file}, line {line}"
         cell = {key: cells[at] if at < len(cells) else "" for key, at in columns.items()}
         if not cell["path"] or cell["label"].casefold() in BLANKS:
@@ -40,11 +44,6 @@ def list_table(file: Path) -> Listing:
             raise InputError(
                 f"{place} has the label {name!r}, and an earlier line "
                 f"{spellings[rough]!r}. Spell each class in one way."
-            )
-        split = SPLITS.get(cell["split"].casefold()) if "split" in cell else "all"
-        if split is None:
-            raise InputError(
-                f"{place}: the split must be train, val or test, not {cell['split']!r}."
             )
         path = _existing(file.parent, cell["path"], place)
         if lines.setdefault(path, (line, name, split))[0] == line:
@@ -58,6 +57,58 @@ def list_table(file: Path) -> Listing:
         raise InputError(f"{file} lists no pictures. Give each a line with its path and label.")
     found.classes = set(spellings.values())
     return found
+
+
+def _splits(columns: dict[str, int], headings: list[str], body: list[Row], file: Path) -> list[str]:
+    """Each row's split. Its column is known by its heading, or else by what it holds."""
+
+    def column(at: int) -> list[str]:
+        return [cells[at] if at < len(cells) else "" for _, cells in body]
+
+    found = {}
+    if "split" in columns:
+        found[headings[columns["split"]]] = column(columns["split"])
+    else:
+        for at, heading in enumerate(headings):
+            if at not in columns.values() and (names := _as_splits(heading, column(at), file)):
+                found[heading] = names
+    readings = [_named_splits(names, heading, body, file) for heading, names in found.items()]
+    if any(reading != readings[0] for reading in readings):
+        raise InputError(
+            f"In {file}, the columns {listing(found)} name different splits. "
+            "Call the right one split."
+        )
+    return readings[0] if readings else ["all"] * len(body)
+
+
+def _as_splits(heading: str, cells: list[str], file: Path) -> list[str] | None:
+    """A column's names of splits, if it holds such names, or flags under a heading like is_test."""
+    values = set(cells)
+    if not 1 < len(values) <= MOST_SPLIT_NAMES:
+        return None
+    if (marked := split_named(heading)) and all(value.casefold() in FLAGS for value in values):
+        flags = [FLAGS[cell.casefold()] for cell in cells]
+        if marked == "val" and 2 * sum(flags) > len(flags):
+            raise InputError(
+                f"In {file}, {heading} may mark validation images, or sound ones. Add a column "
+                "called split, or rename this one."
+            )
+        return [marked if flag else "test" if marked == "train" else "train" for flag in flags]
+    named = set(map(split_named, values)) - {None}
+    return cells if len(named) > 1 or (named and named != {"train"}) else None
+
+
+def _named_splits(names: list[str], heading: str, body: list[Row], file: Path) -> list[str]:
+    splits = {}
+    for name, (line, _) in zip(names, body, strict=True):
+        if name not in splits:
+            if (split := split_named(name)) is None:
+                raise InputError(
+                    f"{file}, line {line}: the split must be train, val or test, not {name!r}. "
+                    f"Correct it, or remove the column {heading!r}."
+                )
+            splits[name] = split
+    return [splits[name] for name in names]
 
 
 def _rows(file: Path) -> list[Row]:
@@ -94,8 +145,8 @@ def _fit(text: str, separator: str) -> tuple[int, int]:
     return sum(any(map(PICTURE.search, cells)) for cells in rows), len(rows)
 
 
-def _columns(rows: list[Row], file: Path) -> tuple[dict[str, int], list[Row]]:
-    """Which column holds what, and the rows below the headings."""
+def _columns(rows: list[Row], file: Path) -> tuple[dict[str, int], list[str], list[Row]]:
+    """Which column holds what, the headings, and the rows below them."""
     above: list[str] = []
     for position, (_, cells) in enumerate(rows):
         plain = [re.sub(r"[\s_-]", "", cell).casefold() for cell in cells]
@@ -106,12 +157,12 @@ def _columns(rows: list[Row], file: Path) -> tuple[dict[str, int], list[Row]]:
             ]:
                 raise InputError(f"{file} has two columns called {twice[0]}. Keep only one.")
             columns = {key: plain.index(names[0]) for key, names in named.items() if names}
-            return columns, _rectangular(rows[position + 1 :], cells, file)
+            return columns, cells, _rectangular(rows[position + 1 :], cells, file)
         filled = [at for at, cell in enumerate(cells) if cell]
         if paths := [at for at in filled if _names_picture(file.parent, cells[at])]:
             if len(paths) == 1 and len(filled) == 2 and not any(map(_is_split, above)):
                 columns = {"path": paths[0], "label": sum(filled) - paths[0]}
-                return columns, _rectangular(rows[position:], cells, file)
+                return columns, [], _rectangular(rows[position:], cells, file)
             break
         above = cells
     seen = f" It has {listing(filter(None, above))}." if above else ""

@@ -13,13 +13,16 @@ from unshaken.data import Framing
 from unshaken.delivery.formats import FORMATS
 from unshaken.errors import InputError, TrainingError, choose, first_line
 from unshaken.evaluation.candidate import Candidate, ModelName
+from unshaken.models import Provenance
 from unshaken.models.notes import Notes
+from unshaken.progress import Display
 from unshaken.runs import files, is_run
 from unshaken.runs.config import FROM_PYTHON
 from unshaken.runtime import duplicate, isolated
 from unshaken.runtime.hardware import at_least_two, logits_in
 
 CHECKED_BATCH_SIZES = (1, 3, 8)
+MOST_FINGERPRINT_BYTES = 90 * 10**6  # a safetensors header holds 100 MB
 TOLERANCE = 1e-3  # of the logits' spread
 
 
@@ -29,11 +32,13 @@ def export(
     *,
     image_size: int | tuple[int, int] | None = None,
     overwrite: bool = False,
+    fingerprints: bool = True,
 ) -> Path:
     """Write `model`, usually a run folder, as .onnx, .pt2 or .safetensors, by the suffix of `out`.
 
     The file takes any number of images with pixels in [0, 1], and carries the class names and the
-    preprocessing. It is written only after it has given the model's own logits.
+    preprocessing. It is written only after it has given the model's own logits. It also carries
+    a fingerprint of each image that trained the model, unless `fingerprints` is false.
     """
     path, candidate = Path(out).expanduser(), Candidate.of(model)
     write = choose("export format", path.suffix.lower(), FORMATS)
@@ -44,7 +49,10 @@ def export(
         network = duplicate(candidate.design.as_saved(shape)).to("cpu", torch.float32).eval()
         images = _test_cards(shape)
         intake = candidate.intake_with(models.count_classes(network, images[:2]))
-        notes = Notes(intake=intake.but(framing=framing), **_names(candidate))
+        known = intake.knows_resizing and intake.framing is not None
+        provenance = _provenance(candidate, fingerprints)
+        intake = intake.but(framing=framing, knows_resizing=known)
+        notes = Notes(intake=intake, provenance=provenance, **_names(candidate))
         try:
             content, run = write(network, torch.zeros(2, *shape), notes)
             _compare(network, run, images)
@@ -57,15 +65,36 @@ def export(
             ) from error
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write(path, content)
+    for finding in provenance.found:
+        Display().say(f"! {finding}")
     return path
 
 
 def _check_free(path: Path, overwrite: bool) -> None:
-    of_run = path.stem.removesuffix("-live") in ("best", "last", "state", "seen", "gallery")
+    of_run = path.stem.removesuffix("-live") in (
+        "best",
+        "last",
+        "state",
+        "seen",
+        "splits",
+        "gallery",
+    )
     if path.is_dir() or (of_run and path.suffix == ".safetensors" and is_run(path.parent)):
         raise InputError(f"{path} is a folder, or one of a run's own files. Choose another name.")
     if path.exists() and not overwrite:
         raise InputError(f"{path} already exists. Choose another name, or add --overwrite.")
+
+
+def _provenance(candidate: Candidate, fingerprints: bool) -> Provenance:
+    provenance = candidate.provenance
+    if not fingerprints:
+        return provenance.but(fingerprints="", digests=())
+    if len(provenance.fingerprints) > MOST_FINGERPRINT_BYTES:
+        raise InputError(
+            "The fingerprints of the training images would take over "
+            f"{MOST_FINGERPRINT_BYTES // 10**6} MB. Add --no-fingerprints, or fingerprints=False."
+        )
+    return provenance
 
 
 def _framing(candidate: Candidate, size: object) -> Framing:

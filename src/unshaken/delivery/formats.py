@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from unshaken.errors import require
 from unshaken.models import Standardised
-from unshaken.models.notes import Notes
+from unshaken.models.calibration import temperature_of
+from unshaken.models.notes import Notes, Outputs
 from unshaken.runs.files import snapshot
 from unshaken.runtime import duplicate
 from unshaken.runtime.hardware import logits_in
@@ -54,7 +55,9 @@ def as_weights(model: nn.Module, example: Tensor, notes: Notes) -> Exported:
     blank = duplicate(model)
     network = blank.network if isinstance(blank, Standardised) else blank
     notes = notes.but(**blank.scaling) if isinstance(blank, Standardised) else notes
-    text = notes.as_text() | {"format": "pt"}  # transformers asks for that
+    text = (
+        notes.as_text() | Outputs(temperature=temperature_of(blank)).as_text() | {"format": "pt"}
+    )  # transformers asks for that
     content = safetensors.torch.save(snapshot(network.state_dict()), text)
     for tensor in network.state_dict().values():
         tensor.zero_()

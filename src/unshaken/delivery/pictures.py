@@ -1,7 +1,7 @@
 """Label new pictures, and write adversarial versions of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from unshaken import models
 from unshaken.attacks import AttackFunction, Pgd
 from unshaken.data import Framing, Images, Source, as_floats, loaded
-from unshaken.data.folders import pictures_in
+from unshaken.data.folders import ATTEMPTS, pictures_in
 from unshaken.data.pictures import Pictures, usual_framing
 from unshaken.errors import InputError
 from unshaken.evaluation import pictures, suites
@@ -108,6 +108,8 @@ def attack_pictures(
         files.claimed(folder),
         Display(progress).task("Attacking") as advance,
     ):
+        columns = [field.name for field in fields(Attempt)]
+        files.write_csv(folder / ATTEMPTS, [], columns)  # from now on, the folder is not data
         threat, names = request.threats[0], request.images.class_names or ()
         for start in range(0, len(paths), subject.batch_size):
             clean, labels = request.batch(slice(start, start + subject.batch_size))
@@ -121,8 +123,7 @@ def attack_pictures(
                     Attempt(paths[row], str(file), answers[row].name, _name(names, label), fools)
                 )
             advance(len(attempts) / len(paths))
-        rows = [asdict(attempt) for attempt in attempts]
-        files.write_csv(folder / "attempts.csv", rows, rows[0])
+        files.write_csv(folder / ATTEMPTS, [asdict(attempt) for attempt in attempts], columns)
     return attempts
 
 

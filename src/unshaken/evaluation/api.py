@@ -23,6 +23,7 @@ from unshaken.evaluation.sharing import outcomes
 from unshaken.evaluation.store import Store, save_verdict
 from unshaken.evaluation.subject import PROBE_IMAGES, Subject, examined
 from unshaken.evaluation.suites import SuiteEntry
+from unshaken.models.class_order import Order
 from unshaken.models.classes import Labels
 from unshaken.progress import Display
 from unshaken.runtime import join_team
@@ -40,9 +41,10 @@ def evaluate(
     suite: SuiteEntry | Sequence[SuiteEntry] = "standard",
     seed: int = 0,
     limit: int | None = None,
+    first: int | None = None,
     batch_size: int | None = None,
     image_size: int | tuple[int, int] | None = None,
-    labels: Labels | None = None,
+    labels: Labels | Order | None = None,
     weights: ModelName | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
@@ -57,11 +59,13 @@ def evaluate(
 
     `model` is an `nn.Module` that takes pixels in [0, 1], or a name. A run folder supplies its own
     test data, `eps` and `norm`; otherwise `norm` is "linf". Several budgets give a curve, and the
-    largest gives the verdict. `suite` is a suite, an attack, or a list of them. With `out`, the
-    verdict and the examples are kept in that folder, and an interrupted call continues there.
+    largest gives the verdict. `suite` is a suite, an attack, or a list of them. `limit` samples
+    that many images in the classes' proportions, and `first` takes that many from the start. With
+    `out`, the verdict and the examples are kept in that folder, and an interrupted call continues
+    there.
     """
     start, gradients_were_off = time.monotonic(), not torch.is_grad_enabled()
-    sizes = {"limit": limit, "batch_size": batch_size, "image_size": image_size}
+    sizes = {"limit": limit, "first": first, "batch_size": batch_size, "image_size": image_size}
     options = Options(seed=seed, device=str(device), labels=labels, progress=progress, **sizes)
     candidate = Candidate.of(model, weights=weights, mean=mean, std=std, trust=trust or None)
     entries, team = suites.entries(suite), join_team(distributed)
@@ -186,6 +190,7 @@ def _about(request: Request) -> dict[str, Any]:
         "shape": images.shape,
         "framing": source.framing and str(source.framing),
         "files": images.paths,
+        **request.sample,
     }
 
 

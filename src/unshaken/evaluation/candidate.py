@@ -9,7 +9,7 @@ from torch import nn
 
 from unshaken import models
 from unshaken.errors import InputError
-from unshaken.models import Design, Intake
+from unshaken.models import Design, Intake, Provenance
 from unshaken.runs import RunFolder, is_run, load
 from unshaken.runs.folder import run_of
 from unshaken.runtime import duplicate
@@ -33,6 +33,8 @@ class Candidate:
     trust: bool = False
     moved_data: str | None = None
     """Where a run's data is now."""
+    same_test_images: bool = False
+    """Refuse test images other than those that the run began with."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.weights, str | PathLike | None):
@@ -58,6 +60,11 @@ class Candidate:
     @property
     def intake(self) -> Intake:
         return self.origin.facts().intake if self.origin else self.design.intake
+
+    @property
+    def provenance(self) -> Provenance:
+        run = self.origin or self.run
+        return run.provenance() if run else self.design.provenance
 
     def intake_with(self, classes: int) -> Intake:
         return self.intake if self.origin else self.design.saved_intake(classes)

@@ -13,6 +13,7 @@ from unshaken.attacks import AttackFunction
 from unshaken.errors import InputError
 from unshaken.evaluation import findings
 from unshaken.evaluation.subject import Subject
+from unshaken.findings import Finding
 from unshaken.progress import Tick
 from unshaken.threat import Threat
 
@@ -42,7 +43,7 @@ class Contest:
         self.subject, self.threat = subject, threat
         self.images, self.labels = images, labels
         self.stages: list[StageCost] = []
-        self.findings: list[str] = []
+        self.findings: list[Finding] = []
         self.standing = torch.ones_like(labels, dtype=torch.bool)
         self.broken_in = torch.full_like(labels, -1)
         """Per image, the position in `stages` of the stage that broke it."""

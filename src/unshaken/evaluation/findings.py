@@ -1,101 +1,137 @@
-"""What can make a figure doubtful, in the words that the user reads. Each starts with its name."""
+"""The wording of the findings that an evaluation can make."""
 
-TRAINING_MODE = (
-    "Training mode: the model was left in training mode. It was evaluated in eval mode, and has "
-    "its own modes back."
+from unshaken.findings import Finding, finding
+
+TRAINING_MODE = finding(
+    "training-mode",
+    "the model was left in training mode. It was evaluated in eval mode, and has its own "
+    "modes back.",
 )
-NO_GRAD = (
-    "Gradients switched off: the call was made under no_grad or inference_mode. Gradients were "
-    "switched on for the attacks."
+NO_GRAD = finding(
+    "gradients-off",
+    "the call was made under no_grad or inference_mode. Gradients were switched on for the "
+    "attacks.",
 )
-ROUNDING = (
-    "Rounding: the model rounds or quantises values, which masks its gradient. The attacks passed "
-    "the gradient straight through the rounding."
+ROUNDING = finding(
+    "rounding",
+    "the model rounds or quantises values, which masks its gradient. The attacks passed the "
+    "gradient straight through the rounding.",
 )
-MISLEADING_GRADIENTS = (
-    "Misleading gradients: longer or gradient-free attacks kept getting closer than short gradient "
-    "attacks, so the search was widened. Plain PGD would overstate this model's robustness."
+MISLEADING_GRADIENTS = finding(
+    "misleading-gradients",
+    "longer or gradient-free attacks kept getting closer than short gradient attacks, so the "
+    "search was widened. Plain PGD would overstate this model's robustness.",
 )
-CONSTANT = (
-    "Constant predictions: the model predicts nearly one class whatever it sees, so its robust "
-    "accuracy only reflects how common that class is."
+CONSTANT = finding(
+    "constant-predictions",
+    "the model predicts nearly one class whatever it sees, so its robust accuracy only reflects "
+    "how common that class is.",
 )
-AT_CHANCE = (
-    "At chance: clean accuracy is no better than guessing. If the model is trained, the likely "
-    "cause is its preprocessing or the order of the labels."
+AT_CHANCE = finding(
+    "at-chance",
+    "clean accuracy is no better than guessing. If the model is trained, the likely cause is its "
+    "preprocessing or the order of the labels.",
 )
-UNMOVED = (
-    "Unmoved output: for some images, no attack changed the model's margin. Unless the model "
-    "is constant, it hides its logits, and counting those images as robust means little."
+UNMOVED = finding(
+    "unmoved-output",
+    "for some images, no attack changed the model's margin. Unless the model is constant, it "
+    "hides its logits, and counting those images as robust means little.",
 )
-BATCH_DEPENDENT = (
-    "Batch dependence: an image's output depends on the others in its batch, so neither figures "
-    "nor examples hold for other batches. Give BatchNorm running statistics."
+BATCH_DEPENDENT = finding(
+    "batch-dependence",
+    "an image's output depends on the others in its batch, so neither figures nor examples hold "
+    "for other batches. Give BatchNorm running statistics.",
 )
-NAN_OUTPUT = "NaN output: the model returned NaN for some images, which count as misclassified."
+NAN_OUTPUT = finding(
+    "nan-output", "the model returned NaN for some images, which count as misclassified."
+)
 
 
-def seen_in_training(count: int, total: int) -> str:
-    return (
-        f"Not a test set: {count:,} of these {total:,} images also trained the model or chose its "
-        "checkpoint, so the figures are optimistic by up to that share."
+def seen_in_training(count: int, total: int) -> Finding:
+    return finding(
+        "not-a-test-set",
+        f"{count:,} of these {total:,} images also trained the model or chose its checkpoint, so "
+        "the figures are optimistic by up to that share.",
     )
 
 
-def squashed_output(function: str) -> str:
-    kind = function.replace("_", "-")
+def skewed_sample(count: int) -> Finding:
+    return finding(
+        "skewed-sample",
+        f"the first {count:,} images do not have the class proportions of the whole data, so the "
+        "figures do not hold for it. Use limit, which samples in proportion.",
+    )
+
+
+def untested_classes(missing: int, total: int) -> Finding:
+    return finding(
+        "untested-classes",
+        f"{missing:,} of the data's {total:,} classes have no image among those that were "
+        "evaluated, so the figures say nothing about them.",
+    )
+
+
+def squashed_output(function: str) -> Finding:
     values = "log-probabilities" if function == "log_softmax" else "probabilities"
-    return (
-        f"Output of a {kind}: the model returns {values}, which weaken attacks. "
-        "The attacks worked on the logits, or failing that on logarithms."
+    return finding(
+        f"{function.replace('_', '-')}-output",
+        f"the model returns {values}, which weaken attacks. The attacks worked on the logits, or "
+        "failing that on logarithms.",
     )
 
 
-def scaled_logits(spread: float) -> str:
-    return (
-        f"Scaled logits: they typically span {spread:.2g}, a scale that can blind attacks based on "
-        "cross-entropy. The attacks worked on rescaled logits."
+def scaled_logits(spread: float) -> Finding:
+    return finding(
+        "scaled-logits",
+        f"they typically span {spread:.2g}, a scale that can blind attacks based on cross-entropy. "
+        "The attacks worked on rescaled logits.",
     )
 
 
-def random_model(draws: int) -> str:
-    return (
-        "Random model: its output differs from pass to pass. Gradients were averaged over passes, "
-        f"and images were classified by the mean logits of {draws} passes. Close calls tend to "
-        "count as broken."
+def random_model(draws: int) -> Finding:
+    return finding(
+        "random-model",
+        "its output differs from pass to pass. Gradients were averaged over passes, and images "
+        f"were classified by the mean logits of {draws} passes. Close calls tend to count "
+        "as broken.",
     )
 
 
-def gradient_repaired(fault: str) -> str:
-    return (
-        f"Masked gradient: the model's gradient is {fault}. The attacks used a repaired one, which "
-        "bypasses the step that breaks it."
+def gradient_repaired(fault: str) -> Finding:
+    return finding(
+        "masked-gradient",
+        f"the model's gradient is {fault}. The attacks used a repaired one, which bypasses the "
+        "step that breaks it.",
     )
 
 
-def no_gradient(fault: str) -> str:
-    return (
-        f"No usable gradient: the model's gradient is {fault}, and could not be repaired. Only "
-        "gradient-free search can attack it, which can stop far above the true figure."
+def no_gradient(fault: str) -> Finding:
+    return finding(
+        "no-gradient",
+        f"the model's gradient is {fault}, and could not be repaired. Only gradient-free search "
+        "can attack it, which can stop far above the true figure.",
     )
 
 
-def weak_suite(name: str) -> str:
-    return (
-        f"Loose upper bound: {name} is not a full evaluation, and can overstate robustness. "
-        "Report the figure of the standard suite."
+def weak_suite(name: str) -> Finding:
+    return finding(
+        "loose-bound",
+        f"{name} is not a full evaluation, and can overstate robustness. Report the figure of the "
+        "standard suite.",
     )
 
 
-def out_of_bounds(stage: str) -> str:
-    return (
-        f"Invalid examples: {stage} returned images outside the budget or outside [0, 1]. "
-        "They were pulled back inside before they were classified."
+def out_of_bounds(stage: str) -> Finding:
+    return finding(
+        "invalid-examples",
+        f"{stage} returned images outside the budget or outside [0, 1]. They were pulled back "
+        "inside before they were classified.",
     )
 
 
-def spoilt_pictures(count: int) -> str:
-    return (
-        f"Rounded examples: {count} of the PNG files no longer fool the model within the budget "
-        "after rounding to 8 bits. Their names end in -spoilt. The figures do not depend on them."
+def spoilt_pictures(count: int) -> Finding:
+    return finding(
+        "rounded-examples",
+        f"{count} of the PNG files no longer fool the model within the budget after rounding to "
+        "8 bits. Their names end in -spoilt. The figures do not depend on them.",
     )

@@ -14,6 +14,8 @@ from unshaken.evaluation.api import Budget
 from unshaken.evaluation.candidate import Candidate, ModelName
 from unshaken.evaluation.contest import Contest
 from unshaken.evaluation.request import Options, opened
+from unshaken.findings import Finding, finding
+from unshaken.models.class_order import Order
 from unshaken.models.classes import Labels
 from unshaken.threat import Threat
 
@@ -27,7 +29,7 @@ class MaskingCurves:
     """(eps, mean cross-entropy under FGSM), up to twice the budget. It should rise steadily."""
     pgd_accuracy: list[tuple[float, float]]
     """(eps, accuracy under PGD), up to a budget that erases the image. It should reach zero."""
-    findings: list[str]
+    findings: list[Finding]
 
     def __str__(self) -> str:
         rows = zip(self.fgsm_loss, self.pgd_accuracy, strict=False)
@@ -46,7 +48,7 @@ def masking_curves(
     limit: int | None = 1000,
     seed: int = 0,
     image_size: int | tuple[int, int] | None = None,
-    labels: Labels | None = None,
+    labels: Labels | Order | None = None,
     device: str | torch.device = "auto",
 ) -> MaskingCurves:
     options = Options(
@@ -69,10 +71,14 @@ def masking_curves(
                 with contest.stage("pgd"):
                     contest.attack(Pgd(steps=steps, step_size=2.5 * size / steps))
                 accuracy[size] += int(contest.standing.sum())
-        findings = list(subject.findings)
+        findings = [*subject.findings, *request.findings]
     if any(after < before for before, after in pairwise(loss.values())):
-        findings.append("Sign of masking: the loss under FGSM does not rise with the budget.")
+        findings.append(
+            finding("sign-of-masking", "the loss under FGSM does not rise with the budget.")
+        )
     if [*accuracy.values()][-1] > 0.01 * count:
-        findings.append("Sign of masking: PGD leaves images standing at an overwhelming budget.")
+        findings.append(
+            finding("sign-of-masking", "PGD leaves images standing at an overwhelming budget.")
+        )
     curves = ([(size, total / count) for size, total in sums.items()] for sums in (loss, accuracy))
     return MaskingCurves(next(curves), next(curves), findings)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from unshaken.evaluation.repairs import SQUASHING
+from unshaken.models.wrappers import ranks_alike
 from unshaken.runtime import graph
 from unshaken.runtime.hardware import as_logits
 
@@ -49,7 +50,7 @@ class Reading:
         for call in (*sorted(SQUASHING), "linear"):
             for sign in 1, -1:
                 logits = _inner_logits(inner, (call, sign), scores)
-                if logits is not None and _ranks_alike(logits, scores):
+                if logits is not None and ranks_alike(logits, scores):
                     return type(self)(self.squashed_by, (call, sign))
         return self
 
@@ -78,11 +79,6 @@ def _inner_logits(inner: Inner, source: tuple[str, int], scores: Tensor) -> Tens
     sizes = (count * classes, count) if classes == 2 else (count * classes,)
     fitting = [each for each in inner[call] if each.numel() in sizes and len(each) == count]
     return sign * as_logits(fitting[0].reshape(count, -1), count) if len(fitting) == 1 else None
-
-
-def _ranks_alike(logits: Tensor, scores: Tensor) -> bool:
-    rises = scores.gather(1, logits.argsort(1)).diff(dim=1)
-    return bool((rises >= 0).all() and (rises > 0).any())
 
 
 def _sums_to_one(values: Tensor) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from unshaken.runtime import graph
+from unshaken.runtime.recomputation import Interceptor
 
 SQUASHING = {"softmax", "log_softmax", "sigmoid", "expit"}
 FIRST_LAYERS = {"conv2d", "linear", "matmul", "mm"}
@@ -28,7 +28,7 @@ class Repair(IntEnum):
     """Hide the graph from the model, which may hand its input to NumPy or Pillow."""
 
 
-class Watched(TorchFunctionMode):
+class Watched(Interceptor):
     """Sees each PyTorch call of one forward pass."""
 
     def __init__(self, repair: Repair, images: Tensor) -> None:

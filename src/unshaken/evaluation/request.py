@@ -3,25 +3,29 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
+from pydantic import model_validator
 from torch import Tensor, nn
 
 from unshaken import models
 from unshaken.data import Images, ImageSize, Source, as_floats, loaded, open_data
-from unshaken.data.holdout import hold_out
+from unshaken.data.labels import relabelled
+from unshaken.data.sampling import in_proportion
 from unshaken.errors import InputError, listing
 from unshaken.evaluation import findings
 from unshaken.evaluation.candidate import Candidate
 from unshaken.evaluation.subject import PROBE_IMAGES, Subject, examined
-from unshaken.models.classes import matched
+from unshaken.findings import Finding
+from unshaken.models.class_order import Order, labelled_for
 from unshaken.progress import Display
 from unshaken.runs import RunFolder
 from unshaken.runs.config import FROM_PYTHON
 from unshaken.runtime import ALONE, Team, isolated, reusing_memory
 from unshaken.runtime.memory import advising_on_memory
 from unshaken.settings import Count, Seed, Settings
+from unshaken.statistics import is_skewed
 from unshaken.threat import Threat
 
 
@@ -29,12 +33,19 @@ class Options(Settings):
     seed: Seed
     device: str
     limit: Count | None = None
+    first: Count | None = None
     batch_size: Count | None = None
     image_size: ImageSize | None = None
-    labels: dict[str | int, int | str] | None = None
+    labels: dict[str | int, int | str] | Order | None = None
     resize: bool = True
     """Bring arrays to the size that the model was trained for."""
     progress: bool = False
+
+    @model_validator(mode="after")
+    def _chooses_once(self) -> Self:
+        if self.limit and self.first:
+            raise InputError("limit and first both choose the images. Give only one.")
+        return self
 
 
 @dataclass(frozen=True)
@@ -45,13 +56,15 @@ class Request:
     threats: list[Threat]
     """From the largest budget down."""
     device: torch.device
-    findings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    sample: dict[str, Any] = field(default_factory=dict)
+    """Which of the data's images these are."""
 
     @property
     def dtype(self) -> torch.dtype:
         return models.parameter_type(self.model)
 
-    def batch(self, rows: slice) -> tuple[Tensor, Tensor]:
+    def batch(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
         pixels, labels = self.images.read(rows).to(self.device), self.images.labels[rows]
         return as_floats(pixels, self.dtype).contiguous(), labels.to(self.device)
 
@@ -73,16 +86,28 @@ def opened(
         advising_on_memory("Lower batch_size, the number of images in one pass."),
     ):
         whole = _open(candidate, data, eps, norm, options, device)
-        request = replace(whole, images=whole.images.limited(options.limit))
-        probe, _ = request.batch(slice(PROBE_IMAGES))
-        with examined(request.model, probe, request.threats[0], options.batch_size) as subject:
-            intake, numbered = candidate.intake_with(subject.classes), request.source.numbered
-            images = matched(request.images, intake, subject.classes, options.labels, numbered)
-            images.check_labels(subject.classes)
-            _tell_matches(request.images, images, display)
-            images = loaded(images, display, team, keep=team.size == 1)
-            doubts = [*request.findings, *_familiar(candidate, whole.images, images)]
-            yield replace(request, images=images, findings=doubts), subject
+        rows = _chosen_rows(whole.images.labels, options)
+        probe, _ = whole.batch(rows[:PROBE_IMAGES])
+        with examined(whole.model, probe, whole.threats[0], options.batch_size) as subject:
+            labelled = labelled_for(
+                lambda pixels: subject.judge(as_floats(pixels.to(device), whole.dtype))[0],
+                whole.images,
+                candidate.intake_with(subject.classes),
+                subject.classes,
+                options.labels,
+                whole.source.numbered,
+                whole.source.from_folders,
+            )
+            labelled.check_labels(subject.classes)
+            _tell_matches(whole.images, labelled, display)
+            if candidate.same_test_images:
+                _check_unchanged(candidate, labelled)
+            images = loaded(labelled.select(rows), display, team, keep=team.size == 1)
+            doubts = [*candidate.provenance.found, *_sample_findings(images, labelled, options)]
+            if count := candidate.provenance.count_seen(images, whole.images):
+                doubts.append(findings.seen_in_training(count, len(images)))
+            sample = _describe_sample(images, labelled, options)
+            yield replace(whole, images=images, findings=doubts, sample=sample), subject
 
 
 def _open(
@@ -93,7 +118,7 @@ def _open(
     options: Options,
     device: torch.device,
 ) -> Request:
-    run, doubts = candidate.run, []
+    run = candidate.run
     if not run and data is None:
         candidate.design  # noqa: B018 (a mistyped run folder is the likelier mistake)
         raise InputError(f"{candidate.name} is not a run folder, so data must be given.")
@@ -102,15 +127,15 @@ def _open(
         source = candidate.intake.frame(source, options.image_size, candidate.design.channels)
     images = _held_out(run, source) if run and data is None else source.testing()
     if run:
-        config, facts = run.config(), run.facts()
+        config = run.config()
         if eps is None and (norm or config.norm).lower() == config.norm:
             eps = config.eps
-        norm, doubts = norm or config.norm, list(facts.findings)
+        norm = norm or config.norm
     budgets = list(eps) if isinstance(eps, list | tuple) and eps else [eps]
     threats = sorted({source.threat(e, norm or "linf") for e in budgets}, key=lambda t: -t.eps)
     threats[0].check(images.shape)
     model = candidate.design.as_saved(images.shape)
-    return Request(model, images, source, threats, device, doubts)
+    return Request(model, images, source, threats, device)
 
 
 def _run_source(run: RunFolder, moved: str | None) -> Source:
@@ -124,28 +149,47 @@ def _held_out(run: RunFolder, source: Source) -> Images:
     config, facts = run.config(), run.facts()
     if config.test:
         as_trained = source.framed(facts.framing).training()
+        if as_trained.class_names and facts.class_names:  # a user's head may have its own order
+            numbers = {name: number for number, name in enumerate(facts.class_names)}
+            as_trained = relabelled(as_trained, numbers, facts.class_names)
         if as_trained.digest() != facts.hashes["data"]:
             raise InputError(
                 f"{source.name} has changed since {run.path} held its test images out of it. "
                 "Restore it, or pass other test images as data."
             )
         images = as_trained if source.framing == facts.framing else source.training()
-        return hold_out(images, config.test)[1]
+        return images.select(run.split_rows(as_trained.labels)["test"])
     if not source.has_test_split:
         raise InputError(f"{run.path} trained on all of {source.name}. Pass test images as data.")
     return source.testing()
 
 
-def _familiar(candidate: Candidate, whole: Images, chosen: Images) -> Iterator[str]:
-    if not (run := candidate.run or candidate.origin):
-        return
-    if (seen := run.seen()) is not None:
-        count = int(torch.isin(chosen.fingerprints(), seen).sum())
-    else:  # format 1 knows only whole splits, and only arrays
-        splits = run.facts().hashes.values() if run.config().select_on == "val" else ()
-        count = len(chosen) * (not whole.paths and whole.digest() in splits)
-    if count:
-        yield findings.seen_in_training(count, len(chosen))
+def _check_unchanged(candidate: Candidate, images: Images) -> None:
+    assert candidate.run is not None
+    if (saved := candidate.run.facts().hashes.get("test")) and images.digest() != saved:
+        raise InputError(
+            f"The test images have changed since {candidate.name} began. Restore them to resume "
+            "it, or use eval, which measures on today's."
+        )
+
+
+def _chosen_rows(labels: Tensor, options: Options) -> Tensor:
+    if options.limit and options.limit < len(labels):
+        return in_proportion(labels, options.limit)
+    return torch.arange(len(labels))[: options.first]
+
+
+def _describe_sample(chosen: Images, whole: Images, options: Options) -> dict[str, Any]:
+    how = "all" if len(chosen) == len(whole) else "first" if options.first else "in proportion"
+    return {"sampling": how, "total": len(whole), "indices": chosen.indices.tolist()}
+
+
+def _sample_findings(chosen: Images, whole: Images, options: Options) -> Iterator[Finding]:
+    if options.first and is_skewed(chosen.labels, whole.labels):
+        yield findings.skewed_sample(len(chosen))
+    classes = len(whole.labels.unique())
+    if missing := classes - len(chosen.labels.unique()):
+        yield findings.untested_classes(missing, classes)
 
 
 def _tell_matches(given: Images, matching: Images, display: Display) -> None:

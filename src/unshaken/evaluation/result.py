@@ -1,6 +1,5 @@
 """The verdict, and how it is added up from chunks."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
@@ -9,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unshaken import losses
 from unshaken.data import Images, as_floats
 from unshaken.data.spool import Spool
 from unshaken.evaluation import findings
 from unshaken.evaluation.chunks import Outcome
+from unshaken.findings import Finding, to_stored
 from unshaken.runs.folder import versions
+from unshaken.statistics import nearly_one_class, wilson_interval
 from unshaken.threat import Norm, Threat
 
 FORMAT = 1
 GALLERY_SIZE = 8
 PER_IMAGE = ("predictions", "adversarial_predictions", "robust", "margin")
-Z_95 = 1.959964
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +33,7 @@ class Evaluation:
     """95% confidence, for the error that comes from testing a finite sample."""
     majority_baseline: float
     """What always predicting the commonest class would score."""
-    findings: list[str]
+    findings: list[Finding]
     eps: float
     norm: Norm
     suite: str
@@ -71,7 +70,41 @@ class Evaluation:
         del values["adversarial"], values["gallery"]
         values["margin"] = self.margin.nan_to_num()
         plain = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in values.items()}
-        return {"format": FORMAT, **plain}
+        return {"format": FORMAT, **plain, **to_stored(self.findings)}
+
+    def unmet(
+        self,
+        robust: float | None = None,
+        clean: float | None = None,
+        worst_class: float | None = None,
+        lower: float | None = None,
+    ) -> list[str]:
+        """Why this verdict does not meet these floors. It meets them if the list is empty.
+
+        `worst_class` is for each class's robust accuracy, and `lower` for the interval's lower end.
+        """
+        worst = min(self.per_class, key=lambda row: row["robust_accuracy"])
+        floors = {
+            "Robust accuracy": (self.robust_accuracy, robust),
+            "Clean accuracy": (self.clean_accuracy, clean),
+            f"The robust accuracy of class {worst['name']}": (
+                worst["robust_accuracy"],
+                worst_class,
+            ),
+            "The interval's lower end": (self.interval[0], lower),
+        }
+        reasons = [
+            f"{name} is below the required {floor:.1%}."
+            for name, (value, floor) in floors.items()
+            if floor is not None and not value >= floor
+        ]
+        codes = {each.code for each in self.findings}
+        if worst_class is not None and "untested-classes" in codes:
+            reasons.append("Some classes were not tested, so the worst one is not known.")
+        if len(self.predictions.unique()) == 1 and "constant-predictions" not in codes:
+            reasons.append("Every image got the same class, as from a constant classifier.")
+        voiding = dict.fromkeys(each.kind.title for each in self.findings if each.kind.voids)
+        return reasons + [f"This finding voids the figures: {title}." for title in voiding]
 
     def __str__(self) -> str:
         low, high = self.interval
@@ -82,17 +115,12 @@ class Evaluation:
         ]
         if self.data.get("framing"):
             lines[-1] += " of {1} x {2}".format(*self.data["shape"])
+        if self.data["sampling"] != "all":
+            how = "the first" if self.data["sampling"] == "first" else "sampled in proportion out"
+            lines[-1] += f", {how} of {self.data['total']:,}"
         if len(self.curve) > 1:
             lines += [f"  eps {p['eps']:<9.4g}{p['robust_accuracy']:6.1%}" for p in self.curve]
         return "\n".join([*lines, *(f"! {finding}" for finding in self.findings)])
-
-
-def wilson_interval(successes: int, count: int) -> tuple[float, float]:
-    spread = Z_95 * math.sqrt(successes * (count - successes) / count + Z_95**2 / 4)
-    middle, scale = successes + Z_95**2 / 2, count + Z_95**2
-    share = successes / count  # rounding must not leave it outside its own interval
-    low, high = (middle - spread) / scale, (middle + spread) / scale
-    return max(0.0, min(share, low)), min(1.0, max(share, high))
 
 
 class Tally:
@@ -101,7 +129,7 @@ class Tally:
     def __init__(self, images: Images, threats: list[Threat], dtype: torch.dtype) -> None:
         self.images, self.threats = images, threats
         self.examples = Spool(images.shape, dtype)
-        self.findings: list[str] = []
+        self.findings: list[Finding] = []
         self._per_image: dict[str, list[Tensor]] = defaultdict(list)
         self._gallery: dict[str, list[Tensor]] = defaultdict(list)
         self._broken_by: list[str | None] = []
@@ -168,16 +196,14 @@ class Tally:
         )
 
 
-def _doubts(predictions: Tensor, labels: Tensor, classes: int) -> list[str]:
+def _doubts(predictions: Tensor, labels: Tensor, classes: int) -> list[Finding]:
     doubts = [findings.NAN_OUTPUT] if (predictions < 0).any() else []
     correct, count = int((predictions == labels).sum()), len(labels)
-    if count >= 8 and losses.nearly_one_class(predictions + 1, labels):
+    low, high = wilson_interval(correct, count)
+    if count >= 8 and nearly_one_class(predictions + 1, labels):
         doubts.append(findings.CONSTANT)
-    # Few images may show no lead over chance by luck alone, so they must fall to its level.
-    elif (
-        count >= 8
-        and (wilson_interval(correct, count)[0] if count >= 30 else correct / count) <= 1 / classes
-    ):
+    # Few images may show no lead over chance by luck alone, so they must rule a good model out.
+    elif count >= 8 and low <= 1 / classes and high < (1 + 1 / classes) / 2:
         doubts.append(findings.AT_CHANCE)
     return doubts
 

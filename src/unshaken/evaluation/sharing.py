@@ -1,12 +1,15 @@
 """Share the chunks of an evaluation between processes, and skip those that are stored."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from unshaken import migrations
 from unshaken.evaluation.chunks import Outcome, chunks, settle
 from unshaken.evaluation.request import Request
 from unshaken.evaluation.store import Store
 from unshaken.evaluation.subject import Subject
 from unshaken.evaluation.suites import Stage
+from unshaken.findings import from_stored, to_stored
 from unshaken.progress import Display, Tick, portion
 from unshaken.runs import files
 from unshaken.runtime import Team, isolated
@@ -44,5 +47,10 @@ def outcomes(
                 if not team.leads:
                     continue
                 if store and outcome:
-                    files.write_tree(paths[number], outcome)
-                yield outcome or files.read_tree(paths[number])
+                    files.write_tree(paths[number], outcome | to_stored(outcome["findings"]))
+                yield outcome or _stored(paths[number])
+
+
+def _stored(path: Path) -> Outcome:
+    outcome = migrations.findings(files.read_tree(path))
+    return outcome | {"findings": from_stored(outcome)}

@@ -17,8 +17,9 @@ from unshaken.evaluation import findings
 from unshaken.evaluation.pace import pace_on
 from unshaken.evaluation.reading import Inner, Reading
 from unshaken.evaluation.repairs import Repair, Watched, mend
+from unshaken.findings import Finding
 from unshaken.runtime import Runtime, duplicate, evaluation_mode, graph, keeping_buffers
-from unshaken.runtime.hardware import at_least_two, has_bfloat16, logits_in
+from unshaken.runtime.hardware import allows_channels_last, at_least_two, call_model, has_bfloat16
 from unshaken.runtime.precision import full_precision
 from unshaken.threat import Threat
 
@@ -60,7 +61,7 @@ class Subject:
         self.classes = models.count_classes(model, probe)
         self.passes = len(probe)
         """Images sent forward, plus images sent backward."""
-        self.findings: list[str] = []
+        self.findings: list[Finding] = []
         self.margin_noise = 0.0
         """For a random model, how far a margin may be off."""
         self.blind = False
@@ -133,7 +134,7 @@ class Subject:
         given = (images.detach() if watched.repair == Repair.DETACHED else images).clone()
         unfused = optimized_execution(False)  # fused TorchScript would hide its graph
         with watched if watch or watched.repair >= Repair.DEEP else nullcontext(), unfused:
-            return logits_in(self.model(given)), watched.seen
+            return call_model(self.model, given), watched.seen
 
     def _count(self, passes: int) -> None:
         self.passes += passes
@@ -228,7 +229,7 @@ class Subject:
             return bool(error < 0.02 * (exact.amax(1) - exact.amin(1)).median())
 
     def _in_best_layout(self, runtime: Runtime, probe: Tensor) -> Runtime:
-        if self._repair or self.blind:
+        if self._repair or self.blind or not allows_channels_last(self.device):
             return runtime
         self._count(2 * len(probe := probe[:2]))
         faster = replace(runtime, channels_last=True)

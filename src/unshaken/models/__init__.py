@@ -11,6 +11,7 @@ from unshaken.models.inspection import (
 )
 from unshaken.models.intake import Intake
 from unshaken.models.layers import Standardise, Standardised
+from unshaken.models.provenance import Provenance
 
 __all__ = [
     "ACTIVATIONS",
@@ -18,6 +19,7 @@ __all__ = [
     "OTHER_FORMS",
     "Design",
     "Intake",
+    "Provenance",
     "Standardise",
     "Standardised",
     "build",

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -28,9 +29,9 @@ def matched(
     given = {tidy(str(name)): target for name, target in (given or {}).items()}
     if images.class_names is None:
         if not given:
-            return Images(images.pixels, images.labels, intake.class_names, images.rows)
+            return replace(images, class_names=intake.class_names)
         names = tuple(map(str, range(int(images.labels.max()) + 1)))
-        images = Images(images.pixels, images.labels, names, images.rows)
+        images = replace(images, class_names=names)
     names, known = images.class_names or (), _Names(intake)
     if strangers := [repr(name) for name in given if name not in names]:
         raise InputError(f"labels names {listing(strangers)}, but the data has {listing(names)}.")

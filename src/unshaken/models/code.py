@@ -4,13 +4,18 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 from torch import nn
 
 from unshaken.errors import InputError, unknown
+from unshaken.models.sources import file_digest, is_users
+
+_imported: dict[str, tuple[Path, Path, str]] = {}
+"""The user's modules that we have imported: the folder that was searched, the file, its digest."""
 
 
 def names_code(name: str) -> bool:
@@ -22,6 +27,8 @@ def import_model(name: str) -> nn.Module:
     place, _, function = name.rpartition(":")
     is_file = place.endswith(".py")
     folder = str(Path(place).resolve().parent if is_file else Path.cwd())
+    _forget_outdated_modules(Path(folder))
+    before = set(sys.modules)
     sys.path.insert(0, folder)  # as when Python runs a script, its neighbours can be imported
     try:
         module = _import_file(Path(place)) if is_file else _import_module(place)
@@ -31,9 +38,36 @@ def import_model(name: str) -> nn.Module:
         model = factory if isinstance(factory, nn.Module) else _call(factory, name)
     finally:
         sys.path.remove(folder)
+        _remember_modules(sys.modules.keys() - before, Path(folder))
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} returns a {type(model).__name__}. It must return an nn.Module.")
     return model
+
+
+def _remember_modules(names: Iterable[str], folder: Path) -> None:
+    for name in names:
+        file = vars(sys.modules[name]).get("__file__") if sys.modules[name] else None
+        if (
+            file
+            and is_users(name, file)
+            and Path(file).is_relative_to(folder)
+            and Path(file).is_file()
+        ):
+            _imported[name] = (folder, Path(file), file_digest(Path(file)))
+
+
+def _forget_outdated_modules(folder: Path) -> None:
+    """Python would go on using a module that has changed, or another folder's of the same name."""
+    if any(
+        theirs != folder or not file.is_file() or file_digest(file) != digest
+        for theirs, file, digest in _imported.values()
+    ):
+        for name, (_, file, _) in _imported.items():
+            sys.modules.pop(name, None)
+            with suppress(OSError):  # it goes by whole seconds, and so may look current
+                Path(importlib.util.cache_from_source(str(file))).unlink()
+        _imported.clear()
+        importlib.invalidate_caches()
 
 
 def _call(factory: Callable[..., object], name: str) -> object:

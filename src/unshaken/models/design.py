@@ -1,5 +1,6 @@
 """Every way of naming a model, behind one door: ask what it expects, then build it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike, fspath
@@ -12,12 +13,16 @@ from torch import nn
 
 from unshaken.errors import InputError
 from unshaken.models import catalogue, hubs
+from unshaken.models.calibration import set_temperature
 from unshaken.models.code import import_model, names_code
 from unshaken.models.intake import Intake
-from unshaken.models.layers import Shape, Standardised
+from unshaken.models.layers import LARGEST_SCALING, Shape, Standardised
 from unshaken.models.notes import Notes
 from unshaken.models.program import names_program, open_program
+from unshaken.models.provenance import Provenance
+from unshaken.models.signature import computes_alike, signature
 from unshaken.models.weights import Weights, read_weights
+from unshaken.models.wrappers import intake_within
 from unshaken.settings import Number, Positive, Settings
 
 OTHER_FORMS = {
@@ -38,7 +43,7 @@ def _each(values: Any) -> Any:
 
 
 def _of_unit_pixels(values: tuple[float, ...]) -> tuple[float, ...]:
-    if not values or max(map(abs, values)) > 10:
+    if not values or max(map(abs, values)) > LARGEST_SCALING:
         raise InputError(
             "give values for pixels from 0 to 1. If yours are for 255, divide by that."
         )
@@ -54,6 +59,7 @@ class Scaling(Settings):
 
     mean: Mean | None = None
     std: Deviation | None = None
+    bgr: bool = False
 
 
 def runs_code(name: str) -> bool:
@@ -90,6 +96,8 @@ class Design:
     std: Any = None
     trust: bool = False
     blueprint: hubs.Blueprint | None = None
+    bgr: bool | None = None
+    """With `blueprint`: what a stored run knows, so that its hub need not be asked."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module | str | PathLike):
@@ -118,7 +126,14 @@ class Design:
             return self._notes.intake
         if self.from_hub:
             return self.card.intake
-        return Intake() if self._ready is None else Intake.of(self._ready)
+        return Intake() if self._ready is None else intake_within(self._ready)
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        """That of the weights, wherever they come from."""
+        if self._weights or self._ready is None:
+            return self._notes.provenance
+        return Provenance.of(self._ready)
 
     @property
     def channels(self) -> int | None:
@@ -139,11 +154,17 @@ class Design:
         mean: Any
         std: Any
         mean, std = self._given.mean or self._notes.mean, self._given.std or self._notes.std
+        bgr = self._notes.bgr if self._notes.mean else self.bgr
+        known: Mapping[str, Any] = {}
         if isinstance(self._ready, Standardised):
-            mean, std = mean or self._ready.scaling["mean"], std or self._ready.scaling["std"]
-        elif self.from_hub and not (mean and std):
-            mean, std = mean or self.card.mean, std or self.card.std
-        return Scaling(mean=mean or (0,), std=std or (1,)) if mean or std else Scaling()
+            known = self._ready.scaling
+        elif self.from_hub and not (mean and std and bgr is not None):
+            known = vars(self.card)
+        mean, std = mean or known.get("mean"), std or known.get("std")
+        if not (mean or std):
+            return Scaling()
+        bgr = known.get("bgr", False) if bgr is None else bgr
+        return Scaling(mean=mean or (0,), std=std or (1,), bgr=bgr)
 
     @cached_property
     def card(self) -> hubs.Card:
@@ -155,7 +176,7 @@ class Design:
         network = self._network(shape, classes)
         if self._weights:
             self._weights.load_into(network, None if self.keeps_head else classes)
-        return self._standardised(network, shape)
+        return set_temperature(self._standardised(network, shape), 1.0)
 
     def as_saved(self, shape: Shape, classes: int | None = None) -> nn.Module:
         """With the head that it was trained with."""
@@ -165,7 +186,19 @@ class Design:
         if self._weights:
             self._weights.load_into(network)
         model = self._standardised(network, shape)
+        if self._weights:
+            set_temperature(model, self._weights.outputs.temperature)
         return model if self._ready is self.model else model.eval()
+
+    def check_signature(self, model: nn.Module, shape: Shape) -> None:
+        """Refuse a network that fits a run's weights, but is not the one that they trained in."""
+        saved = self._weights.outputs.signature if self._weights else {}
+        if saved and not computes_alike(signature(model, shape), saved, in_training=False):
+            raise InputError(
+                f"The network has changed: with {self.weights} it no longer computes what it did "
+                "in training. Restore its code. To try other code with these weights, pass that "
+                "as the model, and the file as weights."
+            )
 
     def saved_intake(self, classes: int) -> Intake:
         """Weights with another head do not have the publisher's classes."""
@@ -219,7 +252,7 @@ class Design:
                 f"mean has {len(mean)} values and std {len(std)}, for images with {shape[0]} "
                 "channels. Give one value for all channels, or one for each."
             )
-        return Standardised(network, mean, std)
+        return Standardised(network, mean, std, self.scaling.bgr)
 
 
 def _refuse_path(name: str) -> None:

@@ -14,6 +14,8 @@ class Intake(Settings):
     framing: Framing | None = None
     resizes_arrays: bool = True
     """False for a model that was trained on arrays as they came: its framing is for files only."""
+    knows_resizing: bool = True
+    """False if only the size is known, and the rest of `framing` is our default."""
     class_names: tuple[str, ...] | None = None
     synonyms: bool = False
     """Each name may list several words for its class, as ImageNet's do: "ant, emmet"."""

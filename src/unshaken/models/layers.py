@@ -1,11 +1,14 @@
 """Pieces that several networks share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from unshaken.runtime.hardware import logits_in
+
+LARGEST_SCALING = 10  # a mean or deviation above this is taken for one in grey levels
 
 Shape = tuple[int, ...]
 """Of one image: channels, height, width."""
@@ -29,28 +32,36 @@ class Standardise(nn.Module):
 class Standardised(nn.Module):
     """A network that expects standardised images, made to take pixels and return plain logits."""
 
-    def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(
+        self, network: nn.Module, mean: Sequence[float], std: Sequence[float], bgr: bool = False
+    ) -> None:
         super().__init__()
         self.input_scaling = Standardise(mean, std)
+        if bgr:  # a buffer, so that the weights say it
+            self.input_scaling.register_buffer("bgr", torch.tensor(True))
         self.network = network
         self.training = self.input_scaling.training = getattr(network, "training", False)
         if (tensor := next(network.parameters(), None)) is not None:
             self.input_scaling.to(tensor.device)
 
     def forward(self, images: Tensor) -> Tensor:
-        return logits_in(self.network(self.input_scaling(images)))
+        images = self.input_scaling(images)
+        if hasattr(self.input_scaling, "bgr"):
+            images = images.flip(1)
+        return logits_in(self.network(images))
 
     @property
-    def scaling(self) -> dict[str, list[float]]:
+    def scaling(self) -> dict[str, Any]:
         return self.take_apart(self.input_scaling.state_dict(prefix="input_scaling."))[1]
 
     @staticmethod
-    def take_apart(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, list[float]]]:
-        """The network's own weights, and the mean and deviation if `state` is of this class."""
+    def take_apart(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The network's own weights, and `mean`, `std` and `bgr` if `state` is of this class."""
         if not {"input_scaling.mean", "input_scaling.std"} <= state.keys():
             return state, {}
         rest = dict(state)
-        scaling = {key: _decimals(rest.pop(f"input_scaling.{key}")) for key in ("mean", "std")}
+        scaling: dict[str, Any] = {"bgr": rest.pop("input_scaling.bgr", None) is not None}
+        scaling |= {key: _decimals(rest.pop(f"input_scaling.{key}")) for key in ("mean", "std")}
         return {key.removeprefix("network."): value for key, value in rest.items()}, scaling
 
 

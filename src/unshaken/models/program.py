@@ -54,4 +54,5 @@ def open_program(name: str, trust: bool) -> nn.Module:
                 raise InputError(f"{path} {what_is_wrong(start, error)}") from None
     finally:
         log.disabled = was_disabled
-    return Notes.read(text, path).intake.attach(Program(graph))
+    notes = Notes.read(text, path)
+    return notes.provenance.attach(notes.intake.attach(Program(graph)))

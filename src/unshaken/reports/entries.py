@@ -32,9 +32,7 @@ class Entry:
 
     @property
     def findings(self) -> Sequence[str]:
-        return (
-            self.verdict["findings"] if self.verdict else self.facts.findings if self.facts else ()
-        )
+        return self.verdict["findings"] if self.verdict else self.facts.found if self.facts else ()
 
     @property
     def best_row(self) -> dict[str, float] | None:

@@ -1,5 +1,6 @@
 """The settings of a run, and the YAML that holds them."""
 
+from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -7,16 +8,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import yaml
 from pydantic import BeforeValidator, Field, model_validator
 
+from unshaken import migrations
 from unshaken.data import ImageSize
 from unshaken.errors import InputError
 from unshaken.models.design import Deviation, Mean
 from unshaken.settings import Count, Positive, Seed, Settings, Share
 from unshaken.threat import parse_eps
 
-FORMAT = 2  # format 1 is this one with fewer keys
+FORMAT = 3
 FROM_PYTHON = "<python object>"  # stands in a saved config for what no name can open again
 MAX_CONFIG_BYTES = 2**18
 MAX_CONFIG_VALUES = 20_000  # after aliases are expanded
+TEXT, NULL, MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("str", "null", "merge"))
 
 HoldOut = Annotated[Count | Annotated[float, Field(gt=0, lt=1)], Field(union_mode="left_to_right")]
 """A number of images, or a share of them."""
@@ -35,7 +38,7 @@ class Phase(Settings):
 class Config(Settings):
     """None means "choose for me"."""
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     model: str | None = None
     activation: str | None = None
     weights: str | None = None
@@ -83,14 +86,20 @@ class Config(Settings):
 
 
 class _Loader(yaml.SafeLoader):
+    names_under: Collection[str] = ()
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML would silently keep the last of two equal keys."""
+        """PyYAML would silently keep the last of two keys that it reads alike, as 1 and 1.0."""
         seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.tag == MERGE:
+                continue
+            if (read := self.construct_object(key)) in seen:
                 line = key.start_mark.line + 1
                 raise InputError(f"{key.value!r} is set again in line {line}. Keep only one.")
-            seen.add(str(key.value) if isinstance(key, yaml.ScalarNode) else id(key))
+            seen.add(read)
+            if key.value in self.names_under:
+                _keep_as_written(value)
         return super().construct_mapping(node, deep)
 
 
@@ -98,15 +107,36 @@ class _TextLoader(_Loader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
 
-def read_yaml(file: str | PathLike[str], as_text: bool = False) -> dict[str, Any]:
-    """A mapping of plain values, of bounded size. `as_text` keeps `no` and `007` as written."""
+def _keep_as_written(node: yaml.Node) -> None:
+    """A mapping's keys, a list's items, or a lone value."""
+    if isinstance(node, yaml.MappingNode):
+        names = [key for key, _ in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        names = node.value
+    else:
+        names = [node] if node.tag != NULL else []
+    for name in names:
+        if isinstance(name, yaml.ScalarNode) and name.tag != MERGE:
+            name.tag = TEXT
+
+
+def read_yaml(
+    file: str | PathLike[str], as_text: bool = False, names_under: Collection[str] = ()
+) -> dict[str, Any]:
+    """A mapping of plain values, of bounded size.
+
+    YAML reads `No` as false and `007` as 7. `as_text` keeps everything as it is written, and
+    `names_under` keeps the names that stand directly under those keys.
+    """
     path = Path(file)
     try:
         with path.open("rb") as stream:
             text = stream.read(MAX_CONFIG_BYTES + 1)
         if len(text) > MAX_CONFIG_BYTES:
             raise InputError(f"it is over the limit of {MAX_CONFIG_BYTES // 1024} KiB.")
-        values = yaml.load(text, _TextLoader if as_text else _Loader)
+        loader = (_TextLoader if as_text else _Loader)(text)
+        loader.names_under = names_under
+        values = loader.get_single_data()
         _check_size(values)
     except OSError as error:
         raise InputError(f"Cannot read {path} ({error.strerror}). Check its path.") from None
@@ -125,9 +155,7 @@ def read_config(file: str | PathLike[str]) -> dict[str, Any]:
             f"{path} has format {values['format']}, and this release reads formats up to {FORMAT}. "
             "Upgrade unshaken."
         )
-    if "format" in values and isinstance(values.get("parts"), dict):
-        values["parts"].setdefault("guard", None)  # a run saved without this part did not have it
-    return values
+    return migrations.config(values)
 
 
 def _check_size(root: object) -> None:

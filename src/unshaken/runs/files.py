@@ -32,7 +32,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         temporary.replace(path)
         _sync(path.parent)
     except OSError as error:
-        raise OSError(f"Cannot write {path} ({error.strerror or error}).") from None
+        raise _cannot_write(path, error) from None
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -52,16 +52,39 @@ def write(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
+def append(path: Path, line: str) -> None:
+    """Add a line. Readers ignore a last one that has no end, which a power cut can leave."""
+    try:
+        with path.open("ab") as file:
+            file.write(line.encode())
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise _cannot_write(path, error) from None
+
+
+def _cannot_write(path: Path, error: OSError) -> OSError:
+    return OSError(f"Cannot write {path} ({error.strerror or error}).")
+
+
 def write_json(path: Path, value: object) -> None:
     write(path, json.dumps(value, allow_nan=False) + "\n")
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]], columns: Iterable[str]) -> None:
+    write(path, csv_text(rows, columns))
+
+
+def csv_text(rows: Sequence[Mapping[str, object]], columns: Iterable[str]) -> str:
+    names = list(columns)
+    return csv_lines([dict(zip(names, names, strict=True)), *rows], names)
+
+
+def csv_lines(rows: Sequence[Mapping[str, object]], columns: Iterable[str]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(columns))
-    writer.writerow({column: _inert(column) for column in writer.fieldnames})
     writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
-    write(path, text.getvalue())
+    return text.getvalue()
 
 
 def _inert(cell: object) -> object:
@@ -110,6 +133,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def reading(path: Path) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except (OSError, ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} is missing or damaged ({error}). Restore it.") from None
 

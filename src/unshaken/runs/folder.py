@@ -1,9 +1,7 @@
 """The files of one run."""
 
-import csv
-import json
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,14 +11,20 @@ import torch
 from torch import Tensor
 
 import unshaken
-from unshaken.data import Framing
+from unshaken import findings, migrations
+from unshaken.data import Framing, Images
 from unshaken.errors import InputError
-from unshaken.models import Intake
-from unshaken.runs import files
+from unshaken.findings import Finding, finding
+from unshaken.models import Intake, Provenance
+from unshaken.runs import files, history
 from unshaken.runs.config import Config, read_config
 from unshaken.settings import Count, Settings
 
-CONFIG, FACTS, SEEN = "config.yaml", "run.json", "seen.safetensors"
+CONFIG, FACTS = "config.yaml", "run.json"
+SEEN, SPLITS = "seen.safetensors", "splits.safetensors"
+UNFINISHED = finding(
+    "unfinished", "training has not reached its end, and these are its weights so far."
+)
 
 
 def versions() -> dict[str, str]:
@@ -47,9 +51,17 @@ class Facts(Settings):
     """How the images were brought to their shape, unless they came in it."""
     blueprint: dict[str, Any] | None = None
     """What rebuilds a Hugging Face network without a connection."""
+    bgr: bool = False
+    """The network takes its channels reversed."""
     best_epoch: int | None = None
     findings: tuple[str, ...] = ()
+    finding_codes: tuple[str, ...] = ()
     finished: bool = False
+
+    @property
+    def found(self) -> list[Finding]:
+        """Its findings, and that it is unfinished if it is."""
+        return [*findings.from_stored(dict(self)), *([] if self.finished else [UNFINISHED])]
 
     @property
     def intake(self) -> Intake:
@@ -73,31 +85,44 @@ class RunFolder:
         return Config(**read_config(self.path / CONFIG))
 
     def facts(self) -> Facts:
-        return Facts(**files.read_json(self.path / FACTS))
+        return Facts(**read_with_findings(self.path / FACTS))
 
     def history(self) -> list[dict[str, float]]:
-        if not (path := self.path / "metrics.csv").exists() and not self.facts().finished:
-            return []
-        with files.reading(path), path.open(newline="", encoding="utf-8-sig") as file:
-            return [{k: json.loads(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
+        finished = self.facts().finished
+        begun = finished or (self.path / history.METRICS).exists()
+        return history.read_table(self.path, finished) if begun else []
 
     def weights(self, which: str, live: bool = False) -> Path:
         return self.path / f"{which}{'-live' if live else ''}.safetensors"
 
-    def seen(self) -> Tensor | None:
-        """Fingerprints of the images that trained the model or chose it. Format 1 has none."""
-        return files.read_tree(self.path / SEEN)["images"] if (self.path / SEEN).exists() else None
+    def provenance(self) -> Provenance:
+        facts, path = self.facts(), self.path / SEEN
+        known = Provenance().with_findings(facts.found)
+        if not path.exists():
+            return known.but(digests=migrations.seen_splits(dict(self.config()), facts.hashes))
+        seen = files.read_tree(path)
+        return known.but(digests=seen.get("digests", ())).having_seen(seen["images"])
 
-    def note_seen(self, fingerprints: Iterable[Tensor]) -> None:
-        if self.seen() is None:
-            files.write_tree(self.path / SEEN, {"images": torch.cat([*fingerprints]).unique()})
+    def write_seen(self, provenance: Provenance) -> None:
+        files.write_tree(
+            self.path / SEEN, {"images": provenance.seen, "digests": provenance.digests}
+        )
+
+    def split_rows(
+        self, labels: Tensor, validation: Images | None = None, most: int | None = None
+    ) -> dict[str, Tensor]:
+        """Which images the run took for each split. The arguments serve older formats."""
+        if (self.path / SPLITS).exists():
+            return files.read_tree(self.path / SPLITS)
+        return migrations.split_rows(dict(self.config()), labels, validation, most)
 
     def write_facts(self, facts: Facts) -> None:
         files.write(self.path / FACTS, facts.model_dump_json(indent=2) + "\n")
 
-    def write_history(self, history: Sequence[dict[str, Any]]) -> None:
-        columns = dict.fromkeys(key for row in history for key in row)
-        files.write_csv(self.path / "metrics.csv", history, columns)
+
+def read_with_findings(path: Path) -> dict[str, Any]:
+    with files.reading(path):
+        return migrations.findings(files.read_json(path))
 
 
 def run_of(weights: str | PathLike[str] | None) -> RunFolder | None:

@@ -38,7 +38,9 @@ def load(
     activation = config.activation if named else None
     with isolated(0, torch.device("cpu")):
         design = models.Design(network, weights, activation, trust=trust, blueprint=facts.blueprint)
-        return facts.intake.attach(design.as_saved(facts.image_shape, facts.classes).eval())
+        trained = design.as_saved(facts.image_shape, facts.classes).eval()
+        design.check_signature(trained, facts.image_shape)
+    return run.provenance().attach(facts.intake.attach(trained))
 
 
 def built_in_model(run: RunFolder, config: Config) -> str:

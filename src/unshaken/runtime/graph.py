@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 ROUNDING = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
 SATURATING = ("Sigmoid", "Tanh")  # their gradient comes from an output that rounds to its limit
@@ -23,6 +23,12 @@ def nodes(output: Tensor, until: tuple[str, ...] = ()) -> Iterator[Any]:
 def kind(node: Any) -> str:
     """Such as "Round" or "Softmax"."""
     return node.name().partition("Backward")[0]
+
+
+def convolutions(output: Tensor) -> list[tuple[Size, tuple[int, ...]]]:
+    """The weight's shape and the stride of each convolution that led to `output`."""
+    found = (node for node in nodes(output) if kind(node) == "Convolution")
+    return [(node._saved_weight.shape, node._saved_stride) for node in found]
 
 
 def pass_straight_through(node: Any) -> None:

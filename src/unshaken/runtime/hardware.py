@@ -8,10 +8,15 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.jit._fuser import optimized_execution
 
 from unshaken.errors import InputError, choose
+from unshaken.runtime import graph
 from unshaken.runtime.isolation import evaluation_mode
+from unshaken.runtime.recomputation import faithful_recomputation
 from unshaken.runtime.shortcuts import Shortcuts
+
+WIDEST_VECTOR = 16  # float32 values, under AVX-512
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -74,7 +79,9 @@ class Runtime:
             runtime = cls(device)
         # A model that reshapes with view() may not take channels-last activations.
         faster = replace(runtime, channels_last=True)
-        if faster.can_run(faster.arrange(model), example):
+        if _trains_in_channels_last(model, example) and faster.can_run(
+            faster.arrange(model), example
+        ):
             return faster
         runtime.arrange(model)
         return runtime
@@ -111,8 +118,8 @@ class Runtime:
     def forward(self, model: nn.Module, images: Tensor) -> Tensor:
         """Logits in the images' own precision, with a lone logit read as two classes."""
         with self.precision_scope(), self.shortcuts():
-            output = model(images.clone())  # it may change its input in place
-        return as_logits(logits_in(output), len(images)).to(images.dtype)
+            output = call_model(model, images.clone())  # it may change its input in place
+        return as_logits(output, len(images)).to(images.dtype)
 
     def can_run(self, model: nn.Module, example: Tensor) -> bool:
         images = self.place(example).detach().requires_grad_()
@@ -124,6 +131,39 @@ class Runtime:
         except (RuntimeError, TypeError):
             return False
         return True
+
+
+def allows_channels_last(device: torch.device) -> bool:
+    """On Apple's GPUs, BatchNorm's gradients are silently wrong in it (pytorch#175189)."""
+    return device.type != "mps"
+
+
+def _trains_in_channels_last(model: nn.Module, example: Tensor) -> bool:
+    """oneDNN corrupts memory in the weight gradient of a strided 1 x 1 convolution.
+
+    It happens where the input has fewer channels than a vector has lanes, as with 7 under AVX2.
+    """
+    if example.device.type != "cpu":
+        return allows_channels_last(example.device)
+    # Layers show what only training runs, and the graph shows TorchScript and functional calls.
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    found = [(layer.weight.shape, layer.stride) for layer in layers]
+    with evaluation_mode(model), torch.enable_grad(), optimized_execution(False):
+        found += graph.convolutions(call_model(model, example.detach().requires_grad_().clone()))
+    return not any(
+        shape[2:] == (1, 1) and shape[1] < WIDEST_VECTOR and max(stride) > 1
+        for shape, stride in found
+    )
+
+
+def call_model(model: nn.Module, images: Tensor) -> Tensor:
+    """Every forward pass goes through here."""
+    if torch.compiler.is_compiling():
+        return logits_in(model(images))
+    # Inside another autocast block, a model's own would go on using its first cast of the weights.
+    torch.clear_autocast_cache()
+    with faithful_recomputation():
+        return logits_in(model(images))
 
 
 def at_least_two(images: Tensor) -> Tensor:

@@ -14,17 +14,19 @@ from unshaken.runtime import fused
 @contextmanager
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
     """Seeded randomness, gradients on and autocast off. All are put back afterwards."""
-    before = random_state(device)
+    before, autocasting = random_state(device), torch.is_autocast_enabled(device.type)
     try:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
-            torch.autocast(device.type, enabled=False),
         ):
+            # An autocast block of ours would keep a model's own from ever clearing its cache.
+            torch.set_autocast_enabled(device.type, False)
             reseed(seed, device)
             yield
     finally:
+        torch.set_autocast_enabled(device.type, autocasting)
         set_random_state(before, device)
 
 

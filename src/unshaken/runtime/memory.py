@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from pathlib import Path
 
 import torch
@@ -36,20 +37,36 @@ def spare_memory(device: torch.device) -> float:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
+def memory_in_use() -> int:
+    """The bytes that this process holds and the system cannot take back, where it tells."""
+    with suppress(ValueError, OSError):
+        _, resident, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+        return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
+    return 0
+
+
 def activation_bytes(forward: Callable[[Tensor], Tensor], example: Tensor) -> int:
     """Per image, what a pass keeps for its backward pass."""
+    return sum(_activations(forward, example))
+
+
+def largest_activation(forward: Callable[[Tensor], Tensor], example: Tensor) -> int:
+    return max(_activations(forward, example), default=0)
+
+
+def _activations(forward: Callable[[Tensor], Tensor], example: Tensor) -> list[int]:
     sizes = []
     for count in 2, 4:  # the difference leaves out the weights
-        kept: dict[int, int] = {}
+        kept: dict[int, Tensor] = {}
 
-        def note(tensor: Tensor, kept: dict[int, int] = kept) -> Tensor:
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
+        def note(tensor: Tensor, kept: dict[int, Tensor] = kept) -> Tensor:
+            kept[tensor.untyped_storage().data_ptr()] = tensor = tensor.detach()
+            return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
             forward(example[:1].repeat(count, 1, 1, 1).requires_grad_())
-        sizes.append(sum(kept.values()))
-    return (sizes[1] - sizes[0]) // 2
+        sizes.append([tensor.untyped_storage().nbytes() for tensor in kept.values()])
+    return [(four - two) // 2 for two, four in zip_longest(*sizes, fillvalue=0)]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

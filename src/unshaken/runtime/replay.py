@@ -20,6 +20,7 @@ T = TypeVar("T")
 MOST_DIALS = 256
 USES_BEFORE_RECORDING = 3  # lazily made state must exist by then, and a rare step is not worth it
 USES_BEFORE_RECHECKING = 64  # by then, a Python value that the recording froze has moved on
+USES_BETWEEN_CHECKS = 512
 TOLERANCE = 0.1
 
 
@@ -50,6 +51,12 @@ class Script:
         assert self.dials is not None
         values = torch.tensor([read() for read in self._reads], dtype=self.dials.dtype)
         self.dials[: len(values)].copy_(values, non_blocking=True)
+
+
+def _is_due(uses: int) -> bool:
+    """Whether to compare a replay with a plain step. A model's code may change at any step."""
+    first_checks = USES_BEFORE_RECORDING, USES_BEFORE_RECHECKING
+    return uses in first_checks or uses % USES_BETWEEN_CHECKS == 0
 
 
 def _dials(like: Tensor) -> Tensor:
@@ -99,7 +106,7 @@ class Replayer(Generic[T]):
             self._variants.append(variant := _Variant(shapes, Script()))
             return self._step(variant.script, *inputs)
         variant.uses += 1
-        if self._recorder and variant.uses in (USES_BEFORE_RECORDING, USES_BEFORE_RECHECKING):
+        if self._recorder and _is_due(variant.uses):
             self._prove(variant, self._recorder, inputs)
         if variant.replay is None:
             return self._step(Script(), *inputs)

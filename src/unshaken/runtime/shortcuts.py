@@ -7,13 +7,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from unshaken.runtime.recomputation import Interceptor
 
 FLATTENING = {torch.flatten, Tensor.flatten, Tensor.reshape, Tensor.view}
 FEW_CHANNELS = 4
 
 
-class Shortcuts(TorchFunctionMode):
+class Shortcuts(Interceptor):
     """Sees each PyTorch call of a forward pass, so it works on any model without editing it."""
 
     def __torch_function__(

@@ -7,26 +7,25 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from unshaken import __version__
 from unshaken.data import NAMED_DATA, open_data
 from unshaken.data.named import Extent
 from unshaken.errors import InputError, choose, unknown
 from unshaken.evaluation import suites
 from unshaken.models import runs_code
+from unshaken.models.sources import Sources, file_digest
 from unshaken.runs import Config, RunFolder, is_run
 from unshaken.settings import Count, Settings, Share
 from unshaken.studies.format import Grid, Measure, Study, merged, with_recipes
 from unshaken.studies.scaling import scaled_config, scaled_measure
-from unshaken.training.defaults import method_of, saved_parts
-from unshaken.training.presets import PRESETS
+from unshaken.training.defaults import method_of
 
 WITHOUT_EFFECT = {
     "format",
@@ -88,6 +87,7 @@ class Agenda:
         choose("suite", choices.suite, suites.SUITES)
         suites.entries(choices.suite)
         self._survey, self.replaced = cache(_survey), dict[str, str]()
+        self._file_hash = cache(_file_hash)
         grids = study.tables.values()
         rows = [name for grid in grids for name, _ in grid.each_row()]
         columns = [name for grid in grids for name in grid.columns]
@@ -162,16 +162,10 @@ class Agenda:
         if self.choices.device != "auto":
             config = config.but(device=self.choices.device)
         identity = config.model_dump(exclude_defaults=True, exclude=WITHOUT_EFFECT | {"parts"})
-        usual = saved_parts(PRESETS[config.method]) if config.method in PRESETS else {}
-        parts = saved_parts(method_of(config, None))
-        changes = {
-            key: part
-            for key, part in parts.items()
-            if key in config.parts or part != usual.get(key)
-        }
+        method = method_of(config, None).model_dump(mode="json")
         validation = self._survey(config.val)[1] if isinstance(config.val, str) else None
-        files = [_file_hash(name) for name in (config.model, config.weights)]
-        digest = _hash(identity, changes, fingerprint, validation, files)
+        files = [self._file_hash(name) for name in (config.model, config.weights)]
+        digest = _hash(__version__, identity, method, fingerprint, validation, files)
         words = re.sub(r"[^\w.-]+", "-", f"{Path(named).stem}-{config.method}")[:60].lstrip(".-")
         return Training(f"{words}-seed{seed}-{digest}", config, extent)
 
@@ -193,15 +187,11 @@ def _file_hash(name: str | None) -> str | None:
     path, place = Path(name or ""), (name or "").rpartition(":")[0]
     if name and is_run(name):
         path = RunFolder(name).weights("best")
-    elif place.endswith(".py"):
-        path = Path(place)
-    elif name and place and runs_code(name):
-        with suppress(ImportError, AttributeError):  # the run itself will say so
-            path = Path(find_spec(place).origin)  # type: ignore[union-attr,arg-type]
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    elif place == "hf" and (folder := Path(str(name).removeprefix("hf:"))).is_dir():
+        return _hash([file_digest(file) for file in sorted(folder.iterdir()) if file.is_file()])
+    elif name and place and runs_code(name) and not path.is_file():
+        return Sources(place).digest()
+    return file_digest(path) if path.is_file() else None
 
 
 def _hash(*values: object) -> str:

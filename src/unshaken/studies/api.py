@@ -1,7 +1,7 @@
 """`reproduce`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -19,6 +19,7 @@ from unshaken.studies import scaling
 from unshaken.studies.agenda import Agenda, Choices
 from unshaken.studies.estimate import Stopwatch
 from unshaken.studies.format import read_study
+from unshaken.studies.outputs import Outputs
 from unshaken.studies.results import LEGEND, Results
 from unshaken.studies.working import Workshop
 
@@ -66,17 +67,17 @@ def reproduce(
     )
     agenda, team, folder = Agenda(read_study(study), choices), join_team(), Path(out).expanduser()
     workshop = Workshop(folder, team, display := Display(progress and team.leads))
-    stem = folder / (agenda.study.name + (f"-scale-{scale:g}" if scale < 1 else ""))
-    team.led(lambda: _check_free(stem))
+    outputs = team.led(lambda: Outputs(folder, agenda.study.name, choices))
+    team.led(lambda: _check_free(outputs))
     plan, seconds = _plan(agenda, workshop, team)
     if dry_run:
         return Outcome(plan, seconds)
     display.say(plan)
     workshop.work_through(
-        agenda, lambda: team.led(lambda: _write(agenda, workshop, stem, charts=False))
+        agenda, lambda: team.led(lambda: _write(agenda, workshop, outputs, charts=False))
     )
-    written = team.led(lambda: _write(agenda, workshop, stem, charts=True))
-    display.say(f"Tables and figures: {stem}.html")
+    written = team.led(lambda: _write(agenda, workshop, outputs, charts=True))
+    display.say(f"Tables and figures: {outputs.stem}.html")
     return Outcome(plan, seconds, *written, workshop.failures)
 
 
@@ -117,19 +118,18 @@ def _plan(agenda: Agenda, workshop: Workshop, team: Team) -> tuple[str, float]:
     return "\n".join(lines), seconds
 
 
-def _check_free(stem: Path) -> None:
-    """Tables replace only earlier tables, of which the page is written first."""
-    taken = [path for end in (".md", ".tex", ".csv") if (path := Path(f"{stem}{end}")).exists()]
-    page = Path(f"{stem}.html")
-    if (taken or page.exists()) and not html.is_ours(page):
-        raise InputError(f"{(taken or [page])[0]} already exists. Choose another output folder.")
+def _check_free(outputs: Outputs) -> None:
+    """Another machine may be writing the same tables."""
+    shared = outputs.stem.parent / files.LOCK
+    with FileLock(shared) if shared.exists() else nullcontext():
+        outputs.check_free()
 
 
 def _write(
-    agenda: Agenda, workshop: Workshop, stem: Path, charts: bool
+    agenda: Agenda, workshop: Workshop, outputs: Outputs, charts: bool
 ) -> tuple[list[dict[str, Any]], str, list[str]]:
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(stem.parent / files.LOCK):
+    outputs.stem.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(outputs.stem.parent / files.LOCK):
         results = [Results(section, agenda, workshop) for section in agenda.sections]
         tables, title = [each.table() for each in results], agenda.study.title
         sections = [
@@ -142,8 +142,7 @@ def _write(
             ".md": "\n".join([*heading, *(table.as_markdown() for table in tables), LEGEND + "\n"]),
             ".tex": "\n".join(replace(t, notes=[LEGEND, *t.notes]).as_latex() for t in tables),
         }
-        for end, text in texts.items():
-            files.write(Path(f"{stem}{end}"), text)
         records = [record for each in results for record in each.records()]
-        files.write_csv(Path(f"{stem}.csv"), records, records[0])
-    return records, texts[".md"], [f"{stem}{end}" for end in (*texts, ".csv")]
+        texts[".csv"] = files.csv_text(records, records[0])
+        outputs.write(texts)
+    return records, texts[".md"], [*map(str, outputs.paths.values())]

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import product
@@ -18,15 +19,24 @@ from unshaken.runs.config import read_yaml
 from unshaken.settings import Count, Seed, Settings, Share
 
 HERE = Path(__file__).parent
+NAMES_UNDER = ("title", "tables", "rows", "columns", "published", "notes")
 MOST_CELLS = 20_000
 METRICS = (
-    *("epoch", "lr", "seconds", "seconds_per_epoch", "hours", "loss", "train_accuracy"),
+    *(
+        "epoch",
+        "lr",
+        "temperature",
+        "seconds",
+        "seconds_per_epoch",
+        "hours",
+        "loss",
+        "train_accuracy",
+    ),
     *(f"{live}val_{kind}_accuracy" for live in ("", "live_") for kind in ("clean", "robust")),
     *("true_class_probability", "crossed_share", "crossing_step", "probe_robust_accuracy"),
     *("clean_loss", "two_step_share", "net_epochs", "attack_level", "rollbacks"),
 )
 
-Name = Annotated[str, BeforeValidator(str)]  # YAML reads a row called 5 as a number
 Keys = Annotated[dict[str, Any], BeforeValidator(lambda keys: {} if keys is None else keys)]
 """Those of a config, and `like`: the papers' recipes to start from."""
 
@@ -68,7 +78,8 @@ class Measure(Settings):
     averaged: tuple[str, ...] | None = None
     """The live weights, with the averaged ones in the layers whose names start like these."""
     limit: Count | None = None
-    balanced: bool = False
+    balanced: bool = True
+    """Sample the `limit` in the classes' proportions. If false, take the first images."""
     below: Share | None = None
     """Give the share of seeds whose accuracy is below this, in place of the mean accuracy."""
 
@@ -102,23 +113,23 @@ class Figure(Settings):
     """Columns of metrics.csv over the epochs: a line per row, solid for the first of them."""
     loss_ranges: Literal["share", "probability"] | None = None
     """A chart per row, with a line per range of the training loss."""
-    columns: tuple[Name, ...] = ()
+    columns: tuple[str, ...] = ()
     """The table's own columns, from row to row."""
-    rows: tuple[Name, ...] | None = None
+    rows: tuple[str, ...] | None = None
 
 
 class Grid(Settings):
     """One table. A row is a run's config, with `measure` for what it changes in every column."""
 
     settings: Keys = Field(default_factory=dict)
-    rows: dict[Name, Keys] = Field(default_factory=dict)
+    rows: dict[str, Keys] = Field(default_factory=dict)
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     """Each row is repeated for every combination of these values."""
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0,)
-    columns: dict[Name, Annotated[Measure, BeforeValidator(lambda m: m or {})]] = Field(
+    columns: dict[str, Annotated[Measure, BeforeValidator(lambda m: m or {})]] = Field(
         default_factory=lambda: {"Clean": Measure(), "Robust": Measure(attack="standard")}
     )
-    published: dict[Name, list[Annotated[Published | None, BeforeValidator(_published)]]] = Field(
+    published: dict[str, list[Annotated[Published | None, BeforeValidator(_published)]]] = Field(
         default_factory=dict
     )
     figures: tuple[Figure, ...] = ()
@@ -143,7 +154,9 @@ class Grid(Settings):
             raise InputError(f"A table has more than {MOST_CELLS:,} cells. Split the study.")
         if len(set(self.seeds)) < len(self.seeds):
             raise InputError("A seed is listed twice, which would count one run as two.")
-        names = dict(self.each_row())
+        names = Counter(name for name, _ in self.each_row())
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise InputError(f"Two rows are called {twice[0]!r}. Rename one, or vary the grid.")
         for row, values in self.published.items():
             choose("row", row, names)
             if len(values) != len(self.columns):
@@ -190,7 +203,7 @@ def read_study(name: str | PathLike[str]) -> Study:
     path = _ours().get(str(name)) or Path(name).expanduser()
     if not path.suffix and not path.is_file():
         raise unknown("study", str(name), [*_ours(), "FILE.yaml"])
-    shared = read_yaml(path)
+    shared = read_yaml(path, names_under=NAMES_UNDER)
     title = str(shared.pop("title", path.stem))
     try:
         tables, grids = shared.pop("tables", None) or {title: {}}, {}

@@ -1,6 +1,6 @@
 """Read one figure off a finished run."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +8,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 from unshaken import models
-from unshaken.data import Framing, Images, Source, open_data
-from unshaken.data.holdout import first_of_each_class
 from unshaken.errors import InputError, choose
 from unshaken.evaluation.api import evaluate
 from unshaken.evaluation.candidate import Candidate
 from unshaken.evaluation.masking import masking_curves
+from unshaken.findings import to_stored
 from unshaken.runs import RunFolder, files, load
 from unshaken.runtime import Team
 from unshaken.studies.agenda import Measurement, Training
@@ -40,7 +39,7 @@ def take(job: Measurement, runs: Path, scratch: Path, team: Team, progress: bool
         curves = team.led(lambda: masking_curves(candidate, steps=measure.masking or 1, **shared))
         return {
             "value": curves.pgd_accuracy[-1][1],
-            "findings": curves.findings,
+            **to_stored(curves.findings),
             "curves": asdict(curves),
         }
     if measure.attack:
@@ -50,11 +49,10 @@ def take(job: Measurement, runs: Path, scratch: Path, team: Team, progress: bool
         shared |= {"suite": measure.suite(source), "out": scratch / "evaluation"}
     else:
         shared["eps"] = 0
-    data = _balanced(open_data(config.data), measure.limit) if measure.balanced else None
-    result = evaluate(
-        candidate, data, **shared, batch_size=config.micro_batch_size, progress=progress
-    )
-    return {"value": result.robust_accuracy, "images": result.count, "findings": result.findings}
+    if not measure.balanced:
+        shared["first"] = shared.pop("limit")
+    result = evaluate(candidate, **shared, batch_size=config.micro_batch_size, progress=progress)
+    return {"value": result.robust_accuracy, "images": result.count, **to_stored(result.findings)}
 
 
 def _own_code(run: Training) -> str | None:
@@ -77,11 +75,3 @@ def _mix(run: RunFolder, measure: Measure, path: Path) -> None:
             raise InputError(f"The network has no layer called {layer}.")
         live |= {key: averaged[key] for key in keys}
     files.write_tensors(path, live)
-
-
-def _balanced(source: Source, count: int | None) -> Source | None:
-    def read(framing: Framing | None) -> Images:
-        images = source.framed(framing).testing()
-        return images.select(first_of_each_class(images.labels, count or len(images)))
-
-    return replace(source, splits={"test": read}) if source.has_test_split else None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from unshaken.findings import from_stored
 from unshaken.reports import charts
 from unshaken.reports.plots import Chart, Line
 from unshaken.reports.tables import Table
@@ -20,7 +21,8 @@ LEGEND = (
     "Shares are in percent, as the mean ± the standard deviation over seeds. "
     "Published values follow in brackets."
 )
-EXPECTED = ("Loose upper bound", "Misleading gradients")  # of a single attack, and of a wide search
+# Of a single attack, of a wide search, and what the table's conditions say already.
+EXPECTED = ("loose-bound", "misleading-gradients", "selected-on-test")
 MASKING = {"fgsm_loss": "Loss under FGSM", "pgd_accuracy": "Accuracy under PGD"}
 
 
@@ -121,11 +123,10 @@ class Results:
         rows: dict[str, dict[str, None]] = {}
         for row, cells in self.cells.items():
             for cell in cells.values():
-                found = (text for each in cell.readings for text in each.get("findings", ()))
-                names = [text.partition(":")[0] for text in found]
+                found = (finding for each in cell.readings for finding in from_stored(each))
+                names = [each.kind.title for each in found if each.code not in EXPECTED]
                 for name in [*names, *([f"Failed ({cell.failure})"] if cell.failure else [])]:
-                    if name not in (*EXPECTED, "Selected on test data"):
-                        rows.setdefault(name, {})[row] = None
+                    rows.setdefault(name, {})[row] = None
         return (f"{name}: {'; '.join(found)}." for name, found in rows.items())
 
     def _draw(self, figure: Figure) -> Iterator[Chart]:

@@ -13,6 +13,7 @@ from unshaken.errors import DivergedError, InputError, first_line
 from unshaken.evaluation.store import VERDICT
 from unshaken.progress import Display
 from unshaken.runs import RunFolder, files, is_run
+from unshaken.runs.folder import read_with_findings
 from unshaken.runtime import Team
 from unshaken.studies.agenda import Agenda, Measurement, Training
 from unshaken.studies.measuring import Reading, take
@@ -37,7 +38,7 @@ class Workshop:
 
     def reading(self, job: Measurement) -> Reading | None:
         path = self.readings / f"{job.key}.json"
-        return files.read_json(path) if path.exists() else None
+        return read_with_findings(path) if path.exists() else None
 
     def work_through(self, agenda: Agenda, show_progress: Callable[[], object]) -> None:
         """First whatever nobody else is doing, and then, waiting for each, what is left."""

@@ -151,7 +151,7 @@ def train_from(
     callbacks = _checked_watchers(config, claim, callbacks)
     device, stored = team.device(config.device), None
     if claim and claim.resuming and RunFolder(claim.path).state.exists():
-        stored = RunFolder(claim.path).facts()
+        stored = RunFolder(claim.path)
     with isolated(config.seed, device), reusing_memory(), ExitStack() as stack:
         with advising_on_memory("Lower image_size, or use a smaller model."):
             plan = _agreed(make_plan(config, objects, device, team, display, stored))
@@ -167,9 +167,7 @@ def train_from(
 
 def _finished(run: RunFolder, model: nn.Module | str | None, trust: bool) -> Run:
     best, facts = load(run.path, model=model, trust=trust), run.facts()
-    return Run(
-        best, run.history(), run.config(), facts.best_epoch or 0, [*facts.findings], run.path
-    )
+    return Run(best, run.history(), run.config(), facts.best_epoch or 0, facts.found, run.path)
 
 
 def _agreed(plan: Plan) -> Plan:

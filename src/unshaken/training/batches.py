@@ -24,8 +24,8 @@ class Batch(NamedTuple):
     images: Tensor
     """In [0, 1]."""
     labels: Tensor
-    positions: Tensor
-    """In the set."""
+    indices: Tensor
+    """Each image's position in the caller's data."""
     share: Share
 
 
@@ -44,6 +44,7 @@ class Batches:
         self.runtime, self.dtype, self.augment = runtime, dtype, augment
         self.images = images = images.packed() if len(images) else images
         self.labels = images.labels.to(runtime.device)
+        self._indices = images.indices.to(runtime.device)
         fits = (
             len(images) and augment != FROM_FILES and images.bytes_needed <= _room(runtime.device)
         )
@@ -86,7 +87,7 @@ class Batches:
 
     def _batch(self, pixels: Tensor, rows: Tensor, share: Share) -> Batch:
         images = as_floats(self.runtime.place(pixels), self.dtype)
-        return Batch(images, self.labels[rows], rows, share)
+        return Batch(images, self.labels[rows], self._indices[rows], share)
 
     def _fetched(
         self, parts: Iterable[Tensor], read: Callable[[Tensor], Tensor]

@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 
-from unshaken import models
+from unshaken import migrations, models
 from unshaken.errors import InputError
+from unshaken.findings import to_stored
+from unshaken.models.signature import Signature, computes_alike, signature
 from unshaken.runs import Config, Facts, RunFolder, files
 from unshaken.runs.config import FROM_PYTHON
+from unshaken.runs.history import JOURNAL, HistoryWriter, read_journal
 from unshaken.runtime import Network, Team
-from unshaken.training.findings import training_findings
+from unshaken.training.delivering import Delivery
+from unshaken.training.findings import shows_collapse, training_findings
 from unshaken.training.parts.guard import History
 from unshaken.training.plan import Plan
 from unshaken.training.trainer import Trainer
@@ -30,7 +34,13 @@ class Record:
         self.stopped_early = False
         self.epoch_began = 0.0
         """The share of the run that was done when this epoch began, which decides its phase."""
+        self.collapse: int | None = None
+        """The first epoch from the best on that lost its robustness."""
+        self.temperatures = {False: 1.0, True: 1.0}
+        """Of the latest weights."""
+        self.delivery = Delivery(plan)
         self._written: dict[bool, int] = {}
+        self._history_writer: HistoryWriter | None = None
 
     @property
     def networks(self) -> dict[bool, Network]:
@@ -44,21 +54,38 @@ class Record:
 
     def facts(self, finished: bool) -> Facts:
         best = self.best[False]
-        findings = training_findings(self.plan, self.history, best, self.stopped_early)
-        return self.plan.facts.but(best_epoch=best.epoch, findings=findings, finished=finished)
+        epochs = len(self.history)
+        found = training_findings(self.plan, epochs, best, self.collapse, self.stopped_early)
+        return self.plan.facts.but(best_epoch=best.epoch, finished=finished, **to_stored(found))
+
+    def add(self, row: dict[str, float]) -> None:
+        self.history.append(row)
+        if self.best[False].epoch == row["epoch"]:
+            self.collapse = None
+        self._look_for_collapse([row])
+
+    def _look_for_collapse(self, rows: list[dict[str, float]]) -> None:
+        for row in rows:
+            best_row = self.history[self.best[False].epoch - 1]
+            if not self.collapse and shows_collapse(row, best_row, self.plan):
+                self.collapse = int(row["epoch"])
 
     def save(self, folder: RunFolder, epoch_is_new: bool) -> None:
         """The state goes last: until it is whole, a resumed run repeats the work since the last."""
         state = {
             "trainer": _state_of(self.trainer),
             "best": [vars(best) for best in self.best.values()],
-            "history": self.history,
+            "epochs_done": len(self.history),
+            "signature": self._signature(),
             "progress": self.trainer.clock.progress,
             "epoch_began": self.epoch_began,
             "seconds": self.seconds,
         }
 
         def write() -> None:
+            self._history_writer = self._history_writer or HistoryWriter(folder.path)
+            if self.history:
+                self._history_writer.write(self.history)
             if epoch_is_new:
                 self._publish(folder)
             files.write_tree(folder.state, state)
@@ -70,33 +97,48 @@ class Record:
         path = folder.state
         if not (state := self.plan.team.led(lambda: path.exists() and files.read_tree(path))):
             return None
+        state = migrations.checkpoint(state, self.plan.training.indices, self.plan.index_size)
+        self.history = state.get("history") or self.plan.team.led(
+            lambda: read_journal(folder.path, state["epochs_done"])
+        )
         try:
-            _restore(self.trainer, state["trainer"], state["history"])
+            _restore(self.trainer, state["trainer"], self.history)
         except RuntimeError:
             raise InputError(
                 f"The weights in {folder.path} do not fit this model. Pass the run's network."
             ) from None
+        if not computes_alike(self._signature(), state["signature"], in_training=True):
+            raise InputError(
+                f"The network has changed: with the weights in {folder.path} it no longer computes "
+                "what it did. Restore its code to resume, or train into another folder."
+            )
         for live, kept in zip(self.best, state["best"], strict=False):
             self.best[live] = Best(**kept)
-        self.history, self.epoch_began = state["history"], state.get("epoch_began", 0.0)
-        self.start -= state.get("seconds", self.history[-1]["seconds"] if self.history else 0)
+        self.epoch_began, self.start = state["epoch_began"], self.start - state["seconds"]
+        self._look_for_collapse(self.history[self.best[False].epoch - 1 :])
         return state["progress"]
 
     def finish(self, folder: RunFolder) -> None:
         def write() -> None:
+            HistoryWriter(folder.path).write_table(self.history)
             folder.write_facts(self.facts(finished=True))
             folder.state.unlink(missing_ok=True)
+            (folder.path / JOURNAL).unlink(missing_ok=True)
 
         self.plan.team.led(write)
 
+    def _signature(self) -> Signature:
+        plan = self.plan
+        return signature(plan.model, plan.facts.image_shape) if plan.has_own_network else {}
+
     def _publish(self, folder: RunFolder) -> None:
         for live, network in self.networks.items():
-            files.write_tensors(folder.weights("last", live), network.module.state_dict())
+            latest = network.module.state_dict()
+            self.delivery.write(folder.weights("last", live), latest, self.temperatures[live])
             best = self.best[live]
             if best.weights and self._written.get(live) != best.epoch:
-                files.write_tensors(folder.weights("best", live), best.weights)
+                self.delivery.write(folder.weights("best", live), best.weights, best.temperature)
                 self._written[live] = best.epoch
-        folder.write_history(self.history)
         folder.write_facts(self.facts(finished=False))
 
 
@@ -106,7 +148,7 @@ def _state_of(trainer: Trainer) -> dict[str, Any]:
         "step": trainer.clock.step,
         "epochs": {"origin": trainer.clock.origin, "batches": trainer.clock.batches},
         "diagnostics": trainer.team.collect(trainer.diagnostics.state_dict()),
-        "history": trainer.history,
+        "history": trainer.history[-1:],
         "model": trainer.network.module.state_dict(),
         "optimiser": {str(k): v for k, v in trainer.optimiser.state_dict()["state"].items()},
         "averages": {k: v.network.module.state_dict() for k, v in trainer.averages.items()},
@@ -117,16 +159,13 @@ def _state_of(trainer: Trainer) -> dict[str, Any]:
 
 def _restore(trainer: Trainer, state: dict[str, Any], history: History) -> None:
     trainer.clock.step = state["step"]
-    if "epochs" in state:  # format 1 was saved only between epochs, all of one length
-        trainer.clock.origin = tuple(state["epochs"]["origin"])
-        trainer.clock.batches = state["epochs"]["batches"]
-        ours = state["diagnostics"][
-            trainer.team.rank :: trainer.team.size
-        ]  # the team may be another
-        trainer.diagnostics.restore(ours, trainer.network.runtime.device)
+    trainer.clock.origin = tuple(state["epochs"]["origin"])
+    trainer.clock.batches = state["epochs"]["batches"] or trainer.clock.batches
+    ours = state["diagnostics"][trainer.team.rank :: trainer.team.size]  # the team may be another
+    trainer.diagnostics.restore(ours, trainer.network.runtime.device)
     trainer.history = list(state["history"])
     trainer.network.module.load_state_dict(state["model"])
-    trainer.guard_against_overfitting(history)
+    trainer.guard_against_overfitting(history, since=0)
     for name, weights in state["averages"].items():
         trainer.averages[name].network.module.load_state_dict(weights)
     if trainer.watch:

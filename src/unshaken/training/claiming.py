@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from torch import Tensor
-
 from unshaken.errors import InputError
 from unshaken.runs import Config, RunFolder, files
-from unshaken.runs.folder import CONFIG, FACTS, run_of
+from unshaken.runs.folder import CONFIG, FACTS, SEEN, SPLITS
 from unshaken.training.defaults import saved_parts
 from unshaken.training.method import Method
 from unshaken.training.plan import Plan
@@ -50,8 +48,9 @@ class Claim:
             if not (run.path / CONFIG).exists() or not (run.state.exists() or run.facts().finished):
                 run.write_facts(plan.facts)  # before the config, which makes the folder a run
             if not run.facts().finished:
+                files.write_tree(run.path / SPLITS, plan.splits.rows)
+                run.write_seen(plan.provenance)
                 files.write(run.path / CONFIG, plan.config.as_yaml())
-                run.note_seen(_seen_by(plan))
             yield run
 
     def _check(self, run: RunFolder, plan: Plan) -> None:
@@ -62,7 +61,7 @@ class Claim:
             return InputError(f"{run.path} {reason} {advice}")
 
         contents = files.contents(run.path)
-        if not contents or (contents == {FACTS} and _has_facts(run)):
+        if not contents or (contents <= {FACTS, SEEN, SPLITS} and _has_facts(run)):
             return
         if not {CONFIG, FACTS} <= contents:
             raise refuse("already exists and is not empty.")
@@ -94,15 +93,6 @@ def restarted() -> bool:
     """Whether torchrun or Slurm is running this same command again."""
     counts = (os.environ.get(f"{who}_RESTART_COUNT", "0") for who in ("TORCHELASTIC", "SLURM"))
     return any(count != "0" for count in counts)
-
-
-def _seen_by(plan: Plan) -> Iterator[Tensor]:
-    """Also what the run that it starts from has seen."""
-    yield plan.training.fingerprints()
-    if plan.config.select_on == "val":  # otherwise its verdict is labelled anyway
-        yield plan.validation.fingerprints()
-    if (origin := run_of(plan.config.weights)) and (earlier := origin.seen()) is not None:
-        yield earlier
 
 
 def _has_facts(run: RunFolder) -> bool:

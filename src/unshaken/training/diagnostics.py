@@ -7,10 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unshaken.errors import InputError
 from unshaken.runtime import Team
 
 BIN_WIDTH = 0.5
 BIN_STARTS = tuple(BIN_WIDTH * i for i in range(11))  # ranges of cross-entropy; the last is open
+RESERVED = (
+    *("epoch", "lr", "seconds", "temperature"),
+    *("loss", "train_accuracy", "true_class_probability"),
+)
 
 
 class Diagnostics:
@@ -20,15 +25,21 @@ class Diagnostics:
 
     def record(self, name: str, values: Tensor, weight: int = 1) -> None:
         """Report the epoch's mean of `values` under `name`, each counted `weight` times."""
+        if name in RESERVED or name.startswith(("val_", "live_val_")):
+            raise InputError(f"metrics.csv has a column {name} of its own. Choose another name.")
+        self._record(name, values, weight)
+
+    def _record(self, name: str, values: Tensor, weight: int = 1) -> None:
         self._add(name, values.detach().sum() * weight)
         self._counts[name] = self._counts.get(name, 0) + values.numel() * weight
 
     @torch.no_grad()
-    def record_fit(self, logits: Tensor, labels: Tensor) -> None:
+    def record_fit(self, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
+        self._record("loss", loss, weight=len(labels))
         losses = F.cross_entropy(logits, labels, reduction="none")
         probability = losses.neg().exp()
-        self.record("train_accuracy", logits.argmax(1) == labels)
-        self.record("true_class_probability", probability)
+        self._record("train_accuracy", logits.argmax(1) == labels)
+        self._record("true_class_probability", probability)
         bins = (losses / BIN_WIDTH).nan_to_num().clamp(0, len(BIN_STARTS) - 1).long()
         members = bins[:, None] == torch.arange(len(BIN_STARTS), device=bins.device)
         self._add("bin_counts", members.sum(0))

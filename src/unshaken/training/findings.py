@@ -1,46 +1,70 @@
 """What a user should know about how training went."""
 
+from collections.abc import Iterator, Mapping
+
+from unshaken.findings import Finding, finding
+from unshaken.statistics import clearly_below
 from unshaken.training.method import Method
 from unshaken.training.plan import Plan
 from unshaken.training.validation import Best
 
-NOISE = 0.15  # a smaller fall may be chance, on a few validation images
+LEAST_FALL = 0.15
+MANY_STEPS = 10  # an attack with this many is not fooled, so a gap to validation is overfitting
 
 
 def training_findings(
-    plan: Plan, history: list[dict[str, float]], best: Best, stopped_early: bool
-) -> list[str]:
-    findings = []
+    plan: Plan, epochs: int, best: Best, collapse: int | None, stopped_early: bool
+) -> Iterator[Finding]:
     if plan.config.select_on == "test":
-        findings.append(
-            "Selected on test data: the test images chose this checkpoint, so figures measured on "
-            "them are optimistic."
+        yield finding(
+            "selected-on-test",
+            "the test images chose this checkpoint, so figures measured on them are optimistic.",
         )
-    if history and best.one_class:
-        findings.append(
-            "Training failed: after every epoch, the model predicted nearly one class. "
-            "Lower eps or the learning rate, or train for longer."
+    if epochs and best.one_class:
+        yield finding(
+            "training-failed",
+            "after every epoch, the model predicted nearly one class. Lower eps or the learning "
+            "rate, or train for longer.",
         )
+    if "test" in plan.splits.rows and plan.splits.test:
+        classes = len(plan.training.labels.unique())
+        if missing := classes - len(plan.splits.test.labels.unique()):
+            yield finding(
+                "untested-classes",
+                f"{missing:,} of the {classes:,} classes have no image among those that were held "
+                "out, so the verdict says nothing about them. Add images, or hold more out.",
+            )
     if stopped_early:
-        findings.append(
-            f"Stopped early: a training batch lost its robustness after epoch {len(history)}."
+        yield finding(
+            "stopped-early", f"a training batch lost its robustness after epoch {epochs}."
         )
-    if history and plan.method.attack and (epoch := _collapse(history, best, plan.method)):
-        findings.append(
-            f"Collapsed: in epoch {epoch}, the model lost its robustness on the validation images. "
-            f"The best weights, from epoch {best.epoch}, are delivered. The fast method guards "
-            "against this."
+    if collapse:
+        yield finding(
+            "collapsed",
+            f"in epoch {collapse}, the model's robustness on the validation images was far below "
+            f"what training had shown. The best weights, from epoch {best.epoch}, are delivered. "
+            + _against_collapse(plan.method),
         )
-    return findings
 
 
-def _collapse(history: list[dict[str, float]], best: Best, method: Method) -> int | None:
-    """The first epoch from the best on that fell far below it, or far below its own attack."""
-    peak = history[best.epoch - 1]["val_robust_accuracy"]
-    can_be_fooled = getattr(method.attack, "steps", 1) < 10  # with more, such a gap is overfitting
-    for row in history[best.epoch - 1 :]:
-        apparent = min(row["train_accuracy"], row["val_clean_accuracy"]) if can_be_fooled else 0
-        for expected, share in (peak, 1 / 2), (apparent, 1 / 4):  # overfitting loses far less
-            if row["val_robust_accuracy"] < min(share * expected, expected - NOISE):
-                return int(row["epoch"])
-    return None
+def shows_collapse(row: Mapping[str, float], best_row: Mapping[str, float], plan: Plan) -> bool:
+    """Whether an epoch fell far below the best one, or below its own attack, beyond chance."""
+    if plan.method.attack is None:
+        return False
+    apparent = min(row["train_accuracy"], row["val_clean_accuracy"]) * _can_be_fooled(plan.method)
+    found, images = row["val_robust_accuracy"], len(plan.validation)
+    return any(
+        found < min(share * expected, expected - LEAST_FALL)  # overfitting loses far less
+        and clearly_below(found, expected, images)
+        for expected, share in ((best_row["val_robust_accuracy"], 1 / 2), (apparent, 1 / 4))
+    )
+
+
+def _can_be_fooled(method: Method) -> bool:
+    return getattr(method.attack, "steps", 1) < MANY_STEPS
+
+
+def _against_collapse(method: Method) -> str:
+    if _can_be_fooled(method) and not method.watchdog:
+        return "Give the training attack more steps, or a watchdog as the fast method has."
+    return "Lower the learning rate or eps."

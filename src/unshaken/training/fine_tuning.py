@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from unshaken.data import Images, as_floats
-from unshaken.data.holdout import first_of_each_class
+from unshaken.data.sampling import first_of_each_class
 from unshaken.runtime import Runtime, evaluation_mode
 from unshaken.runtime.hardware import at_least_two
 from unshaken.training.method import Method

@@ -9,10 +9,11 @@ from pathlib import Path
 from torch import nn
 
 from unshaken.errors import DivergedError, Interrupted, TrainingError
+from unshaken.findings import Finding
 from unshaken.models import parameter_type
 from unshaken.progress import Display, Tick, duration
 from unshaken.runs import Config, RunFolder, files
-from unshaken.runtime import Runtime, duplicate, reseed
+from unshaken.runtime import reseed
 from unshaken.runtime.isolation import seed_for
 from unshaken.runtime.memory import advising_on_memory
 from unshaken.runtime.signals import Pending, deferring_signals
@@ -43,7 +44,7 @@ class Run:
     """One dict per epoch, the same as a row of metrics.csv."""
     config: Config
     best_epoch: int
-    findings: list[str]
+    findings: list[Finding]
     """What went wrong in training, if anything."""
     folder: Path | None
     acceleration: tuple[str, ...] = ()
@@ -67,7 +68,7 @@ class Loop:
             eps=plan.threat.eps,
             norm=plan.threat.norm,
             batches=self._batches_at(0),
-            images=len(plan.training),
+            images=plan.index_size,
             runtime=runtime,
             team=self.team,
         )
@@ -174,13 +175,17 @@ class Loop:
         for live, network in record.networks.items():
             if live and not self.plan.method.averaging:  # the guard's average alone is validated
                 record.best[live].accompany(record.best[False], epoch, network)
+                record.temperatures[live] = record.temperatures[False]
                 continue
             score = self.validator(network)
             record.best[live].consider(epoch, score, network, selection)
+            record.temperatures[live] = score.temperature
             prefix = "live_val" if live else "val"
             row[f"{prefix}_clean_accuracy"] = score.clean
             row[f"{prefix}_robust_accuracy"] = score.robust
-        record.history.append(row := row | figures | {"seconds": record.seconds})
+        if self.plan.method.calibrates:
+            row["temperature"] = record.temperatures[False]
+        record.add(row := row | figures | {"seconds": record.seconds})
         self._save(epoch_is_new=True)
         self.display.say(EPOCH_LINE.format(**row, time=duration(row["seconds"])))
         self.team.led(lambda: self._announce(row))
@@ -189,7 +194,9 @@ class Loop:
     def _announce(self, row: dict[str, float]) -> None:
         self._charts(row)
         for callback in self.callbacks:
-            latest = self._plain_copy(self.trainer.delivered.module)
+            weights, record = self.trainer.delivered.module.state_dict(), self.record
+            found = record.facts(finished=False).found
+            latest = record.delivery.model(weights, record.temperatures[False], found)
             callback(Epoch(dict(row), latest, self.folder.path if self.folder else None))
 
     def _save(self, epoch_is_new: bool) -> None:
@@ -219,21 +226,17 @@ class Loop:
         assert self.folder is not None
         return how_to_continue(self.folder.path, self.plan.config, self.team)
 
-    def _plain_copy(self, model: nn.Module) -> nn.Module:
-        copy = Runtime(self.plan.runtime.device).arrange(duplicate(model))
-        return self.plan.facts.intake.attach(copy.eval())
-
-    def _result(self) -> Run:
-        best, model = self.record.best[False], self._plain_copy(self.plan.model).to(self.plan.home)
-        model.load_state_dict(best.weights or {})
-        findings = list(self.record.facts(finished=True).findings)
+    def _result(self, finished: bool = True) -> Run:
+        best, findings = self.record.best[False], self.record.facts(finished).found
+        model = self.record.delivery.model(best.weights or {}, best.temperature, findings)
+        model = model.to(self.plan.home)
         path = self.folder.path if self.folder else None
         history, config = self.record.history, self.plan.config
         return Run(model, history, config, best.epoch, findings, path, self._acceleration)
 
     def _with_what_was_kept(self, error: Exception) -> TrainingError:
         epochs = len(self.record.history)
-        run = self._result() if epochs else None
+        run = self._result(finished=False) if epochs else None
         if self.folder and not isinstance(error, DivergedError):
             kind = LostContactError if isinstance(error, LostContactError) else TrainingError
             return kind(f"{error} The last checkpoint is intact. {self._way_on()}", run)

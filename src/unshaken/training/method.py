@@ -38,6 +38,8 @@ class Method(Settings):
     schedule: Schedule
     """Of the learning rate, as a share of `lr`."""
     selection: Selection = Selection()
+    calibrate: bool | None = None
+    """Fit the delivered model's temperature. By default, if a loss term smooths the labels."""
     light_augmentation: bool = False
     """Which default applies when the run names no augmentation."""
     lr: Positive
@@ -55,6 +57,11 @@ class Method(Settings):
         if self.attack and any(isinstance(t, Custom) and not t.views for t in self.loss):
             named.add("adversarial")
         return [view for view in VIEWS if view in named] or ["clean"]
+
+    @property
+    def calibrates(self) -> bool:
+        smooths = any(getattr(term, "smoothing", 0) for term in self.loss)
+        return smooths if self.calibrate is None else self.calibrate
 
     @property
     def ensembling(self) -> Ensembling | None:

@@ -7,11 +7,13 @@ import torch
 from torch import nn
 
 from unshaken.data import Images
+from unshaken.models import Provenance, runs_code
 from unshaken.runs import Config, Facts
-from unshaken.runs.config import Phase
+from unshaken.runs.config import FROM_PYTHON, Phase
 from unshaken.runtime import Runtime, Team
 from unshaken.threat import Threat
 from unshaken.training.method import Method
+from unshaken.training.splits import Splits
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,28 @@ class Plan:
     model: nn.Module
     runtime: Runtime
     team: Team
-    training: Images
-    validation: Images
+    splits: Splits
+    provenance: Provenance
+    """What the model will have seen, also before this run."""
     home: torch.device
+
+    @property
+    def training(self) -> Images:
+        return self.splits.training
+
+    @property
+    def validation(self) -> Images:
+        return self.splits.validation
+
+    @property
+    def index_size(self) -> int:
+        """A table with this many rows has one for each `step.index`."""
+        return int(self.splits.everything.indices.max()) + 1
+
+    @property
+    def has_own_network(self) -> bool:
+        """Whether its code may change between one call and the next."""
+        return self.config.model == FROM_PYTHON or runs_code(str(self.config.model))
 
     @property
     def local_batch_size(self) -> int:

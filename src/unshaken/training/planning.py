@@ -11,22 +11,27 @@ from unshaken import models
 from unshaken.data import Framing, Images, Source, as_floats, loaded, open_data
 from unshaken.data.augment import AUGMENTATIONS, FROM_FILES, usual_augmentation
 from unshaken.data.labels import relabelled
+from unshaken.data.mirroring import mirroring_is_safe
 from unshaken.errors import InputError, choose
-from unshaken.models import Design, Intake, hubs
+from unshaken.models import Design, Intake, Provenance, hubs
+from unshaken.models.class_order import better_fit, in_text_order
 from unshaken.models.design import in_catalogue, is_pretrained
 from unshaken.progress import Display
-from unshaken.runs import Config, Facts
+from unshaken.runs import Config, Facts, RunFolder
 from unshaken.runs.config import FORMAT, FROM_PYTHON
-from unshaken.runs.folder import versions
+from unshaken.runs.folder import run_of, versions
 from unshaken.runtime import Runtime, Team, duplicate, evaluation_mode
-from unshaken.runtime.memory import activation_bytes, host_memory
+from unshaken.runtime.hardware import at_least_two
+from unshaken.runtime.memory import activation_bytes, host_memory, largest_activation, memory_in_use
 from unshaken.training import fine_tuning
 from unshaken.training.defaults import method_of, saved_parts, with_run_resolved
 from unshaken.training.method import Method
 from unshaken.training.plan import Objects, Plan
 from unshaken.training.splits import Splits, split
 
-TEST_SHARE = 0.1  # held out for the verdict when the data has no test split
+# Beside a pass's activations, in a step: the attack's points, bounds and gradients; the weights'
+# gradients, moments, averages and checkpoints; and the optimisers' code and the kernels' caches.
+IMAGE_COPIES, WORKING_COPIES, WEIGHT_COPIES, LOADED_LATER = 14, 6, 6, 400 * 2**20
 
 
 def make_plan(
@@ -35,9 +40,10 @@ def make_plan(
     device: torch.device,
     team: Team,
     display: Display,
-    stored: Facts | None = None,
+    resumed: RunFolder | None = None,
 ) -> Plan:
-    """`stored` is given for a run that has a checkpoint, which makes starting weights needless."""
+    """`resumed` is a run that has a checkpoint, which makes starting weights needless."""
+    stored = resumed.facts() if resumed else None
     _check_objects_are_given(config, objects)
     requested = method_of(config, objects.method)
     source = open_data(config.data if objects.data is None else objects.data)
@@ -52,8 +58,22 @@ def make_plan(
     threat.check(images.shape)
     if design and design.keeps_head and intake.class_names:
         images = _numbered_as_the_head(images, intake.class_names)
-    config = config.but(augment=_augmentation(config, source, images, requested))
-    splits = split(source, images, config, objects.val, partial(loaded, display=display, team=team))
+    elif design and design.keeps_head:
+        images = _in_the_heads_order(images, design, device)
+    config = config.but(augment=_named_augmentation(config, source))
+    splits = split(
+        source,
+        images,
+        config,
+        objects.val,
+        partial(loaded, display=display, team=team),
+        needs_test=objects.verdict_follows and not stored,
+        most_validated=requested.selection.images,
+        resumed=resumed,
+    )
+    if not config.augment:
+        usual = partial(_usual_augmentation, config, source, splits.training, requested)
+        config = config.but(augment=team.led(usual))
     if design is None:
         config = _with_usual_model(config, images.shape, device, requested.name)
         design = _design(config, objects, stored)
@@ -63,7 +83,6 @@ def make_plan(
     pretrained = is_pretrained(config.model or "", config.weights)
     adapt = partial(fine_tuning.adapted, model=model, splits=splits)
     method = method_of(config, objects.method, adapt if pretrained else None)
-    splits = replace(splits, validation=splits.validation.limited(method.selection.images))
     facts = Facts(
         image_shape=images.shape,
         classes=classes,
@@ -72,6 +91,7 @@ def make_plan(
         hashes=splits.hashes() | {"model": models.digest(model)},
         versions=versions(),
         framing=source.framing,
+        bgr=design.scaling.bgr,
         blueprint=stored.blueprint
         if stored
         else design.card.blueprint
@@ -86,14 +106,16 @@ def make_plan(
         format=FORMAT,
         data=source.name or FROM_PYTHON,
         image_size=source.framing and source.framing.size,
-        val=splits.val,
+        **splits.settings,
         eps=threat.eps,
         norm=threat.norm,
         device=str(device) if team.size == 1 else device.type,
         precision=runtime.precision,
     )
-    data = splits.training, splits.validation
-    plan = Plan(config, facts, method, threat, model, runtime, team, *data, objects.home)
+    provenance = _provenance(config, splits, resumed or run_of(config.weights) or design)
+    plan = Plan(
+        config, facts, method, threat, model, runtime, team, splits, provenance, objects.home
+    )
     _check_sizes(plan, example)
     if pretrained and not stored:
         fine_tuning.start_head(model, splits.training, runtime, example.dtype)
@@ -102,8 +124,6 @@ def make_plan(
 
 def _completed(config: Config, objects: Objects, source: Source, fresh: bool) -> Config:
     """With what follows from the names alone."""
-    if fresh and objects.verdict_follows and not (config.test or source.has_test_split):
-        config = config.but(test=TEST_SHARE)
     if objects.model is not None:
         return with_run_resolved(config.but(model=None), source)
     config = with_run_resolved(config, source)
@@ -120,15 +140,47 @@ def _with_usual_model(
     return config.but(model=models.usual_model(shape, device), activation=activation)
 
 
-def _augmentation(config: Config, source: Source, images: Images, method: Method) -> str:
-    usual = usual_augmentation(images.shape, method.light_augmentation)
-    guarded = method.guard and not is_pretrained(config.model or "", config.weights)
-    usual = "widening" if guarded and usual == "shift-flip" else usual
-    name = config.augment or source.usual.get("augment") or usual
-    choose("augmentation", name, AUGMENTATIONS)
+def _named_augmentation(config: Config, source: Source) -> str | None:
+    if name := config.augment or source.usual.get("augment"):
+        choose("augmentation", name, AUGMENTATIONS)
     if name == FROM_FILES and not source.own_framing:
         raise InputError(f"{FROM_FILES} cuts from picture files. For arrays, use crop-flip.")
     return name
+
+
+def _usual_augmentation(config: Config, source: Source, images: Images, method: Method) -> str:
+    widens = bool(method.guard) and not is_pretrained(config.model or "", config.weights)
+    return usual_augmentation(
+        images.shape,
+        method.light_augmentation,
+        widens,
+        lambda: source.usual.get("mirror") or mirroring_is_safe(images),
+    )
+
+
+def _provenance(config: Config, splits: Splits, start: RunFolder | Design) -> Provenance:
+    earlier = start.provenance() if isinstance(start, RunFolder) else start.provenance
+    seen = [splits.training.fingerprints()]
+    if config.select_on == "val":  # otherwise its verdict is labelled anyway
+        seen.append(splits.validation.fingerprints())
+    return earlier.with_findings(()).having_seen(*seen)
+
+
+def _in_the_heads_order(images: Images, design: Design, device: torch.device) -> Images:
+    """A user's trained network may count numbered classes as torchvision does: 0, 1, 10."""
+    classes = len(images.class_names or ())
+    if (other := in_text_order(images, classes)) is None:
+        return images
+    model = design.for_training(images.shape, classes)
+    dtype = models.parameter_type(model)
+
+    def predict(pixels: Tensor) -> Tensor:
+        batch = as_floats(pixels, dtype).to(device)
+        models.count_classes(model.to(device, dtype), batch[:2])
+        with evaluation_mode(model), torch.no_grad():
+            return Runtime(device).forward(model, at_least_two(batch))[: len(batch)].argmax(1)
+
+    return better_fit(predict, images, other) or images
 
 
 def _checked_model(
@@ -148,8 +200,8 @@ def _checked_model(
 
 
 def _of_model(config: Config, design: Design) -> dict[str, Any]:
-    name = config.model or FROM_PYTHON
-    return {"model": name, "activation": design.usual_activation, **dict(design.scaling)}
+    name, scaling = config.model or FROM_PYTHON, design.scaling.model_dump(exclude={"bgr"})
+    return {"model": name, "activation": design.usual_activation, **scaling}
 
 
 def _of_method(config: Config, method: Method) -> dict[str, Any]:
@@ -176,6 +228,7 @@ def _design(config: Config, objects: Objects, stored: Facts | None) -> Design | 
         config.std,
         objects.trust,
         stored.blueprint if stored else None,
+        stored.bgr if stored else None,
     )
 
 
@@ -210,17 +263,32 @@ def _check_sizes(plan: Plan, example: Tensor) -> None:
             models.count_classes(plan.model, images)
         if phase.batch_size == 1:
             models.check_trains_on_one(plan.model, images)
-        if example.device.type != "cpu":
-            continue
-        count = min(phase.batch_size or 1, len(plan.training)) / plan.team.size
-        count = min(count, plan.config.micro_batch_size or count)
-        with evaluation_mode(plan.model):
-            each = len(plan.method.views) * activation_bytes(
-                lambda x: plan.runtime.forward(plan.model, plan.runtime.place(x)), images
-            )
-        if each * count > (room := host_memory() / plan.team.on_this_machine):
-            raise InputError(
-                f"A batch needs about {each * count / 2**30:.0f} GiB, and there are "
-                f"{room / 2**30:.0f}. Set micro_batch_size to {max(2, int(room / each / 3))} or "
-                "less, which keeps the batch size, or lower image_size."
-            )
+        if example.device.type == "cpu":
+            _check_memory(plan, images, min(phase.batch_size or 1, len(plan.training)))
+
+
+def _check_memory(plan: Plan, example: Tensor, batch_size: int) -> None:
+    """The factors are fitted to the peaks that benchmarks/memory.py measures."""
+
+    def forward(images: Tensor) -> Tensor:
+        return plan.runtime.forward(plan.model, plan.runtime.place(images))
+
+    with evaluation_mode(plan.model):
+        # A blurred attack keeps more than a training pass, and each layer needs room to work in.
+        passes = (len(plan.method.views) + 0.5) * activation_bytes(forward, example)
+        each = passes + WORKING_COPIES * largest_activation(forward, example)
+    count = batch_size / plan.team.size
+    weights = sum(weight.nbytes for weight in plan.model.parameters())
+    fixed: float = memory_in_use() + LOADED_LATER + WEIGHT_COPIES * weights
+    fixed += count * IMAGE_COPIES * example[0].nbytes
+    needed = fixed + each * min(count, plan.config.micro_batch_size or count)
+    if needed > (room := host_memory() / plan.team.on_this_machine):
+        fitting = int((room - fixed) / each)
+        advice = f"Set micro_batch_size to {max(2, fitting)} or less, which keeps the batch size"
+        advice += (
+            ", or lower image_size." if fitting >= 2 else ", and lower batch_size or image_size."
+        )
+        raise InputError(
+            f"Training needs about {needed / 2**30:.1f} GiB, and there are {room / 2**30:.1f}. "
+            + advice
+        )

@@ -64,6 +64,7 @@ _name(
         guard=Guard(),
         schedule=Ramp(points={0: 0, 0.1: 1, 1: 0}, moves="per-step"),
         selection=Selection(attack="margin", steps=5, leeway=0.02),
+        calibrate=True,
         light_augmentation=True,
         lr=0.01,
         epochs=10,

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from unshaken.data import Images, Source, open_data
 from unshaken.data.augment import FROM_FILES
-from unshaken.data.holdout import first_of_each_class, hold_out, usual_validation_size
 from unshaken.data.labels import numbered_like
+from unshaken.data.sampling import distinct, first_of_each_class
 from unshaken.errors import InputError
-from unshaken.runs import Config
+from unshaken.runs import Config, RunFolder
 from unshaken.runs.config import FROM_PYTHON
 from unshaken.runs.folder import intake_of
+
+TEST_SHARE = 0.1  # held out for the verdict when the data has no test split
 
 Load = Callable[..., Images]
 """Checks the files behind images, and with `keep` keeps them decoded."""
@@ -26,8 +29,10 @@ class Splits:
     training: Images
     validation: Images
     test: Images | None
-    val: float | str | None
-    """How a config names the validation images."""
+    rows: dict[str, Tensor]
+    """Of each split that is only a part of what was read."""
+    settings: dict[str, Any]
+    """How a config names the validation and test images."""
 
     def check(self, classes: int) -> None:
         for images in filter(None, (self.everything, self.validation, self.test)):
@@ -38,11 +43,89 @@ class Splits:
         return {name: images.digest() for name, images in parts.items() if images}
 
 
-def split(source: Source, everything: Images, config: Config, given: Any, load: Load) -> Splits:
+def split(
+    source: Source,
+    everything: Images,
+    config: Config,
+    given: Any,
+    load: Load,
+    *,
+    needs_test: bool,
+    most_validated: int | None,
+    resumed: RunFolder | None,
+) -> Splits:
+    """`given` is validation data from Python. A resumed run keeps the rows that it began with."""
     if len(everything.labels.unique()) < 2:
         raise InputError("All training images have the same label. Give at least two classes.")
-
     everything = load(everything, keep=config.augment != FROM_FILES).packed()
+    test, validation, val = _separate_splits(source, everything, config, given, load)
+    sizes: dict[str, Any] = {"test": config.test, "val": val}
+    if validation is None:
+        sizes["val"] = config.val or source.usual.get("val")
+    pool = validation or everything
+    if resumed and everything.digest() == resumed.facts().hashes["data"]:
+        rows = resumed.split_rows(everything.labels, pool, most_validated)
+        rows["val"] = rows["val"][rows["val"] < len(pool)]  # its digest will show the change
+    else:
+        rows = {"train": torch.arange(len(everything))}
+        if test is None and (needs_test or config.test):
+            sizes["test"] = config.test or _usual_test_size(everything.labels)
+            rows["train"], rows["test"] = hold_out(everything, rows["train"], sizes["test"], True)
+        if validation is None:
+            sizes["val"] = sizes["val"] or usual_validation_size(len(rows["train"]))
+            rows["train"], rows["val"] = hold_out(everything, rows["train"], sizes["val"], False)
+        rows["val"] = _at_most(most_validated, pool, rows.get("val", torch.arange(len(pool))))
+        rows["train"] = _at_most(config.limit, everything, rows["train"])
+    test = everything.select(rows["test"]) if "test" in rows else test
+    training = everything.select(rows["train"])
+    return Splits(everything, training, pool.select(rows["val"]), test, rows, sizes)
+
+
+def usual_validation_size(count: int) -> int:
+    """A tenth of a small set, and 1,000 of a large one: enough to rank epochs, cheap to attack."""
+    return max(1, min(count // 10, max(500, count // 50), 1000))
+
+
+def hold_out(images: Images, rows: Tensor, size: float, is_test: bool) -> tuple[Tensor, Tensor]:
+    """Of `rows`, those that stay and those that are held out. `size` is a count or a share.
+
+    An image is held out once, and its copies go to neither side.
+    """
+    count = max(1, round(size * len(rows))) if size < 1 else int(size)
+    labels = images.labels[rows]
+    if not 0 < count <= len(rows) - len(labels.unique()):
+        raise InputError(
+            f"Cannot hold {count} of {len(rows)} images out and still train on every class. "
+            "Use more images, or hold fewer out."
+        )
+    fingerprints = images.select(rows).fingerprints()[:, 0]
+    originals = distinct(fingerprints)
+    if not (spare := len(originals) - len(labels[originals].unique())):
+        if is_test:
+            raise InputError(
+                "Each class has only copies of one image, so none is left to test on. Add images."
+            )
+        # Copies can still rank the epochs.
+        fingerprints = originals = torch.arange(len(rows))
+        spare = count
+    held = originals[first_of_each_class(labels[originals], min(count, spare))]
+    return rows[~torch.isin(fingerprints, fingerprints[held])], rows[held]
+
+
+def _usual_test_size(labels: Tensor) -> float:
+    """Enough for every class that has an image to spare."""
+    classes = int((labels.bincount() > 1).sum())
+    return TEST_SHARE if round(TEST_SHARE * len(labels)) >= classes else classes
+
+
+def _at_most(count: int | None, images: Images, rows: Tensor) -> Tensor:
+    return rows[first_of_each_class(images.labels[rows], count)] if count else rows
+
+
+def _separate_splits(
+    source: Source, everything: Images, config: Config, given: Any, load: Load
+) -> tuple[Images | None, Images | None, str | None]:
+    """The test and validation images that need no holding out, and a name for the latter."""
 
     def beside(images: Images, keep: bool, origin: Source = source) -> Images:
         if images.shape != everything.shape:
@@ -52,42 +135,30 @@ def split(source: Source, everything: Images, config: Config, given: Any, load: 
             )
         return load(numbered_like(images, everything, origin.numbered), keep=keep)
 
-    training, test, on_test = everything, None, config.select_on == "test"
+    test, on_test = None, config.select_on == "test"
     if source.has_test_split:
         if config.test:
             raise InputError(f"{source.name} has its own test split, so leave `test` out.")
         test = beside(source.testing(), on_test)
     elif on_test:
         raise InputError('select_on="test" needs data with a test split. Leave it out.')
-    elif config.test:
-        training, test = hold_out(everything, config.test)
+    if on_test:
+        return test, test, None
+    if given is None and not isinstance(config.val, str):
+        has_own = config.val is None and {"val", "test"} <= source.splits.keys()
+        return test, beside(source.first_of("val"), True) if has_own else None, None
 
-    val: Any = None
-    if test and on_test:
-        validation = test
-    elif given is not None or isinstance(config.val, str):
-        other = open_data(config.val if given is None else given)
-        if other.name is not None and other.name == source.name:
-            raise InputError(
-                "val names the training data. Leave it out, or give a number of images to hold out."
-            )
-        other = intake_of(everything.shape, source.framing, None).frame(other, None, None)
-        validation = beside(other.first_of("val", "test", "all", "train"), True, other)
-        if (
-            test
-            and torch.isin(validation.fingerprints(), test.fingerprints()).sum()
-            > len(validation) / 2
-        ):
-            raise InputError(
-                "val holds the test images, and images that choose the checkpoint cannot give the "
-                'verdict. Leave val out, or set select_on to "test", which labels the result.'
-            )
-        val = other.name or FROM_PYTHON
-    elif config.val is None and {"val", "test"} <= source.splits.keys():
-        validation = beside(source.first_of("val"), True)
-    else:
-        val = config.val or source.usual.get("val") or usual_validation_size(len(training))
-        training, validation = hold_out(training, val)
-    if config.limit and config.limit < len(training):
-        training = training.select(first_of_each_class(training.labels, config.limit))
-    return Splits(everything, training, validation, test, val)
+    other = open_data(config.val if given is None else given)
+    if other.name is not None and other.name == source.name:
+        raise InputError(
+            "val names the training data. Leave it out, or give a number of images to hold out."
+        )
+    other = intake_of(everything.shape, source.framing, None).frame(other, None, None)
+    validation = beside(other.first_of("val", "test", "all", "train"), True, other)
+    shared = torch.isin(validation.fingerprints(), test.fingerprints()).any(1).sum() if test else 0
+    if shared > len(validation) / 2:
+        raise InputError(
+            "val holds the test images, and images that choose the checkpoint cannot give the "
+            'verdict. Leave val out, or set select_on to "test", which labels the result.'
+        )
+    return test, validation, other.name or FROM_PYTHON

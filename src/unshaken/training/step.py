@@ -25,7 +25,7 @@ class Step:
     diagnostics: Diagnostics
     labels: Tensor
     index: Tensor | None
-    """Each image's position in the training set."""
+    """Each image's position in the caller's training data, before any of it was held out."""
     share: Share
     """Which rows of the batch this process has. Alone, it has them all."""
     images: dict[View, Tensor]

@@ -118,10 +118,10 @@ class Trainer:
             yield descent.loss
         self._advance(descent)
 
-    def guard_against_overfitting(self, history: History) -> None:
+    def guard_against_overfitting(self, history: History, since: int | None = None) -> None:
         """Between epochs, with the validated ones so far."""
         guard = None if self.overfitting else self.method.guard
-        if guard and (onset := guard.onset(history)):
+        if guard and (onset := guard.onset(history, len(history) if since is None else since)):
             self.overfitting = onset
             if not self.method.averaging:
                 average = Average(self.network, Averaging().decay, onset.epochs_done)
@@ -184,8 +184,7 @@ class Trainer:
             perturbation.applied(step, self._weights, self._sum) if perturbation else nullcontext()
         ):
             loss = self._sum(step)
-            step.diagnostics.record("loss", loss, weight=len(step.labels))
-            step.diagnostics.record_fit(step.logits(self._views[0]), step.labels)
+            step.diagnostics.record_fit(loss, step.logits(self._views[0]), step.labels)
             yield Descent(loss, step.diagnostics, shortfall)
         for average in self.clock.branch(lambda: [*self.averages.values()]):
             average.update(self.clock)

@@ -1,5 +1,6 @@
 """Attack held-out images after each epoch, and keep the weights that did best."""
 
+import math
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -8,19 +9,21 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from unshaken import losses
 from unshaken.attacks import IFgsm, Pgd
 from unshaken.attacks.gradient import Model
 from unshaken.attacks.scout import Scout
 from unshaken.evaluation.pace import pace_on
 from unshaken.models import parameter_type
+from unshaken.models.calibration import fit_temperature
 from unshaken.runs.files import snapshot
 from unshaken.runtime import ALONE, Network, Team, isolated
+from unshaken.statistics import nearly_one_class
 from unshaken.threat import Threat
 from unshaken.training.batches import Batch, Batches
 from unshaken.training.parts import Selection
 from unshaken.training.plan import Plan
 
+SMALL_BATCH_VALUES = 2**19
 EARLY_STOP_PROBE = Selection(attack="pgd", steps=5)
 
 
@@ -29,6 +32,7 @@ class Score:
     clean: float
     robust: float
     one_class: bool
+    temperature: float = 1.0
 
 
 class Validator:
@@ -38,7 +42,9 @@ class Validator:
         self.plan, self._pace = plan, pace_on(plan.runtime.device)
         self._batches = partial(Batches, runtime=plan.runtime, dtype=parameter_type(plan.model))
         self._ours = self._batches(plan.validation.select(plan.team.part_of(len(plan.validation))))
-        self._size = plan.runtime.micro_batch_size or 2 * plan.local_batch_size
+        # Larger batches are quicker on small images. On large ones, they would set the peak memory.
+        small = plan.local_batch_size * math.prod(plan.validation.shape) <= SMALL_BATCH_VALUES
+        self._size = plan.runtime.micro_batch_size or plan.local_batch_size * (2 if small else 1)
         if self._pace.fixed_shapes and not plan.runtime.micro_batch_size:
             example = next(self._batches(plan.validation.limited(2)).in_order(2)).images
             self._size = max(self._size, self._pace.batch_size(network.evaluating, example))
@@ -66,19 +72,24 @@ class Validator:
         # The same noise every epoch, so that a change in the score comes from the weights.
         with isolated(self.plan.config.seed, self.plan.runtime.device):
             outcomes = [self._outcome(model, batch, how) for batch in images.in_order(self._size)]
-        guesses, truths, survivors = zip(*chain(*team.collect(outcomes)), strict=True)
-        predicted, labels = torch.cat(guesses), torch.cat(truths)
-        clean, one_class = (predicted == labels).sum(), losses.nearly_one_class(predicted, labels)
-        return Score(int(clean) / len(labels), sum(survivors) / len(labels), one_class)
+        outputs, truths, survivors = zip(*chain(*team.collect(outcomes)), strict=True)
+        logits, labels = torch.cat(outputs), torch.cat(truths)
+        predicted, count = logits.argmax(1), len(labels)
+        return Score(
+            int((predicted == labels).sum()) / count,
+            sum(survivors) / count,
+            nearly_one_class(predicted, labels),
+            fit_temperature(logits, labels) if self.plan.method.calibrates else 1.0,
+        )
 
     def _outcome(self, model: Model, batch: Batch, how: Selection) -> tuple[Tensor, Tensor, int]:
         with torch.no_grad():
-            predictions = model(batch.images).argmax(1)
-        right, robust = predictions == batch.labels, 0
+            logits = model(batch.images)
+        right, robust = logits.argmax(1) == batch.labels, 0
         if right.any():
             images = self.plan.runtime.place(batch.images[right])
             robust = _survivors(model, images, batch.labels[right], self.plan.threat, how)
-        return predictions.cpu(), batch.labels.cpu(), robust
+        return logits.cpu(), batch.labels.cpu(), robust
 
 
 def _survivors(model: Model, images: Tensor, labels: Tensor, threat: Threat, how: Selection) -> int:
@@ -102,6 +113,7 @@ class Best:
     weights: dict[str, Tensor] | None = None
     own_rank: tuple[float, ...] = ()
     """Leeway may have left it below the highest."""
+    temperature: float = 1.0
 
     def consider(self, epoch: int, score: Score, network: Network, selection: Selection) -> None:
         figures = (score.robust, score.clean) if selection.by == "robust" else (score.clean,)
@@ -109,12 +121,16 @@ class Best:
         forgiven = (rank[0], rank[1] + selection.leeway, *rank[2:])
         if forgiven >= tuple(self.rank if selection.leeway else self.own_rank or self.rank):
             self.epoch, self.rank, self.own_rank = epoch, max(rank, tuple(self.rank)), rank
-            self.weights = snapshot(network.module.state_dict())
+            self.weights, self.temperature = (
+                snapshot(network.module.state_dict()),
+                score.temperature,
+            )
 
     def accompany(self, other: "Best", epoch: int, network: Network) -> None:
         """Keep this network's weights of whichever epoch `other` chooses."""
         if other.epoch == epoch:
             self.epoch, self.weights = epoch, snapshot(network.module.state_dict())
+            self.temperature = other.temperature
 
     @property
     def one_class(self) -> bool:

@@ -18,9 +18,9 @@ from unshaken.data.framing import Framing, Interpolation, Pair
 from unshaken.errors import InputError, first_line
 from unshaken.models.hubs.base import Card
 from unshaken.models.intake import Intake
+from unshaken.models.layers import LARGEST_SCALING
 
 TOLERANCE = 2.5  # grey levels: Pillow and PyTorch each round after both passes of a resize
-LARGEST_SCALING = 10  # a mean or deviation above this is taken for one in grey levels
 LARGEST_PROBE = 250  # its shorter side, which bounds the time
 
 

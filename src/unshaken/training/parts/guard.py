@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import islice
 from statistics import fmean
 
 from unshaken.settings import Settings, Share
@@ -29,12 +29,11 @@ class Guard(Settings):
     gap: Share = 0.1
     """Between training accuracy and the validation images' robust accuracy."""
 
-    def onset(self, history: History) -> Onset | None:
-        gaps = [row["train_accuracy"] - row["val_robust_accuracy"] for row in history]
-        rates = [row["lr"] for row in history]
-        peaks = list(accumulate(rates, max))
-        for done in range(FIRST_EPOCH, len(history) + 1):
-            past_the_peak = LEAST_RATE * peaks[done - 1] <= rates[done - 1] <= rates[done - 2]
-            if past_the_peak and fmean(gaps[done - EPOCHS_OF_EVIDENCE : done]) > self.gap:
-                return Onset(done, rates[done - 1])
+    def onset(self, history: History, since: int = 0) -> Onset | None:
+        for done in range(max(FIRST_EPOCH, since), len(history) + 1):
+            recent = history[done - EPOCHS_OF_EVIDENCE : done]
+            gap = fmean(row["train_accuracy"] - row["val_robust_accuracy"] for row in recent)
+            rate, rates = recent[-1]["lr"], (row["lr"] for row in islice(history, done))
+            if gap > self.gap and recent[-2]["lr"] >= rate >= LEAST_RATE * max(rates):
+                return Onset(done, rate)
         return None

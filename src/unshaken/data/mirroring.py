@@ -1,0 +1,83 @@
+"""Measure whether mirroring an image keeps its class.
+
+A linear classifier on random convolutional features learns the images as they are. It then judges
+each image and its mirror image, both with that image left out. If classes are directions, such as
+arrows or letters, the mirror images do worse.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unshaken.data.images import Images, as_floats
+from unshaken.data.sampling import distinct
+from unshaken.statistics import wilson_interval, wins_clearly
+
+MOST_IMAGES, SIDE = 4000, 32
+FILTERS, PATCH, CELLS = 96, 5, 2
+RIDGE = 0.1  # per image, on features of variance 1
+HARMLESS_LOSS = 0.25  # of a class's right answers: real photos lean a little to one side
+
+
+@torch.no_grad()
+def mirroring_is_safe(images: Images) -> bool:
+    """False too if the classifier learns nothing, since nothing has then been measured."""
+    sample = images.limited(MOST_IMAGES)
+    sample = sample.select(distinct(sample.fingerprints()[:, 0]))  # a copy would vouch for itself
+    small = torch.cat(
+        [F.adaptive_avg_pool2d(as_floats(block.cpu()), SIDE) for block in sample.blocks()]
+    )
+    labels = sample.labels.unique(return_inverse=True)[1]
+    plain, mirrored = (answers == labels for answers in _left_out_answers(small, labels))
+    sizes, count = labels.bincount(), len(labels)
+    if wilson_interval(int(plain.sum()), count)[0] <= float((sizes / count).square().sum()):
+        return False
+
+    def tally(chosen: Tensor) -> Tensor:
+        """For each class, and for all together."""
+        return torch.cat([labels.bincount(chosen.double()), chosen.sum()[None]])
+
+    lost, gained = tally(plain & ~mirrored), tally(mirrored & ~plain)
+    harmed = wins_clearly(lost, gained) & (lost - gained > HARMLESS_LOSS * tally(plain))
+    return not harmed.any()
+
+
+def _left_out_answers(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Ridge regression, whose answer for an image that is left out has a closed form."""
+    filters = _filters(images)
+    plain, mirrored = _features(images, filters), _features(images.flip(3), filters)
+    deviation, mean = torch.std_mean(plain, 0, correction=0)
+    deviation += 0.1 * deviation.mean() + 1e-6
+    plain, mirrored = (plain - mean) / deviation, (mirrored - mean) / deviation
+    # Each class weighs the same, or a rare one would never be the answer.
+    targets = F.one_hot(labels) / labels.bincount().sqrt()
+    ridge = RIDGE * max(len(labels), plain.shape[1]) * torch.eye(plain.shape[1])
+    influence = torch.linalg.solve(plain.T @ plain + ridge, plain.T).T
+    weights = influence.T @ targets
+    errors = (targets - plain @ weights) / (1 - (influence * plain).sum(1, keepdim=True))
+
+    def answers(features: Tensor) -> Tensor:
+        return (features @ weights - (influence * features).sum(1, keepdim=True) * errors).argmax(1)
+
+    return answers(plain), answers(mirrored)
+
+
+def _filters(images: Tensor) -> Tensor:
+    """Whitened patches of the images themselves (Coates et al., 2011), the vivid ones first."""
+    patches = F.unfold(images[:: max(1, len(images) // 200)], PATCH, stride=3).mT.flatten(0, 1)
+    patches = patches - patches.mean(0)
+    variances, axes = torch.linalg.eigh(patches.T @ patches / len(patches))
+    whiten = axes / (variances + 0.1 * variances.mean() + 1e-8).sqrt() @ axes.T
+    odds = patches.norm(dim=1) + 1e-8
+    chosen = torch.multinomial(odds, FILTERS, True, generator=torch.Generator().manual_seed(0))
+    return (F.normalize(patches[chosen] @ whiten) @ whiten).view(FILTERS, -1, PATCH, PATCH)
+
+
+def _features(images: Tensor, filters: Tensor) -> Tensor:
+    features = []
+    for batch in (images - images.mean((0, 2, 3), keepdim=True)).split(64):
+        batch = batch.contiguous(memory_format=torch.channels_last)
+        response = F.conv2d(batch, filters, stride=2)
+        pooled = (F.adaptive_avg_pool2d(r.relu().square(), CELLS) for r in (response, -response))
+        features.append(torch.cat([*pooled], 1).flatten(1).sqrt())
+    return torch.cat(features)

@@ -1,0 +1,44 @@
+"""Choose some of a set's images by their labels. Every choice is the same on every machine."""
+
+import torch
+from torch import Tensor
+
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+def in_proportion(labels: Tensor, count: int) -> Tensor:
+    """The rows of `count` images in the classes' proportions, from all over each class."""
+    scattered = _scatter(torch.arange(len(labels))).argsort()
+    by_class = scattered[labels[scattered].argsort(stable=True)]
+    return by_class[(2 * torch.arange(count) + 1) * len(labels) // (2 * count)].sort().values
+
+
+def first_of_each_class(labels: Tensor, count: int) -> Tensor:
+    """The rows of `count` images: one of each class, and then more in the classes' proportions.
+
+    Each class's last image is taken last, so holding the chosen ones out leaves every class.
+    """
+    rank, size = rank_in_class(labels)
+    depth = ((rank + 0.5) / size).where(rank > 0, 0).where(rank < size - 1, 1)
+    ties = _scatter(labels).argsort(stable=True)  # or the early classes would win them all
+    return ties[depth[ties].argsort(stable=True)[:count]].sort().values
+
+
+def rank_in_class(labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Per image, how many of its class come before it, and how many there are."""
+    order, sizes = labels.argsort(stable=True), labels.bincount()
+    rank = torch.empty_like(labels)
+    rank[order] = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels[order]]
+    return rank, sizes[labels]
+
+
+def distinct(fingerprints: Tensor) -> Tensor:
+    """The rows of the images that are no copy of an earlier one."""
+    values, group = fingerprints.unique(return_inverse=True)
+    first = torch.full_like(values, len(group))
+    return first.scatter_reduce_(0, group, torch.arange(len(group)), "amin").sort().values
+
+
+def _scatter(numbers: Tensor) -> Tensor:
+    """Values from 0 to 1 whose order has no period, and whose lowest are spread evenly."""
+    return (numbers.double() * GOLDEN_RATIO).frac()

@@ -1,0 +1,96 @@
+"""Bring what earlier releases stored up to today's formats. No other code knows an old format.
+
+Run folder 1 (0.1.0) has no fingerprints, and was saved only between epochs. Run folders 1 and 2
+(0.2.0) do not list their splits, so the rule that made them is kept here.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unshaken.data import Images
+from unshaken.data.sampling import rank_in_class
+from unshaken.findings import KINDS
+
+Stored = dict[str, Any]
+
+
+def config(values: Stored) -> Stored:
+    """A run that was saved without one of today's parts did not have it."""
+    if "format" in values and isinstance(values.get("parts"), dict):
+        values["parts"] = {"guard": None, "calibrate": False} | values["parts"]
+    return values
+
+
+def findings(values: Stored) -> Stored:
+    """For run.json, evaluation.json, and the finished parts of evaluations and studies."""
+    if "finding_codes" not in values:
+        codes = {kind.title: code for code, kind in KINDS.items()}
+        texts = values.setdefault("findings", [])
+        values["finding_codes"] = [codes[text.partition(":")[0]] for text in texts]
+    return values
+
+
+def seen_splits(saved: Stored, hashes: dict[str, str]) -> list[str]:
+    """The digests that stand in for the fingerprints that format 1 lacks."""
+    return [hashes[key] for key in ("data", "val") if key == "data" or saved["select_on"] == "val"]
+
+
+def split_rows(
+    saved: Stored, labels: Tensor, validation: Images | None = None, most: int | None = None
+) -> dict[str, Tensor]:
+    """The rows that formats 1 and 2 used. `validation` is what the rows of "val" point into."""
+
+    def first(rows: Tensor, size: float) -> Tensor:
+        rank, sizes = rank_in_class(labels[rows])
+        depth = ((rank + 0.5) / sizes).where(rank < sizes - 1, 2.0)
+        count = max(1, round(size * len(rows))) if size < 1 else int(size)
+        return rows[depth.argsort(stable=True)[:count].sort().values]
+
+    split = {"train": torch.arange(len(labels))}
+    for name in "test", "val":
+        if isinstance(saved[name], int | float):
+            split[name] = first(split["train"], saved[name])
+            split["train"] = split["train"][~torch.isin(split["train"], split[name])]
+    if saved["limit"]:
+        split["train"] = first(split["train"], saved["limit"])
+    if validation is not None:
+        val = split.setdefault("val", torch.arange(len(validation)))
+        if most and most < len(val):
+            spread = (2 * torch.arange(most) + 1) * len(val) // (2 * most)
+            by_class = validation.labels[val].argsort(stable=True)
+            split["val"] = val[by_class[spread].sort().values] if validation.paths else val[:most]
+    return split
+
+
+def checkpoint(state: Stored, train_rows: Tensor, images: int) -> Stored:
+    """The tree in state.safetensors."""
+    if "epochs_done" in state:
+        return state
+    history, trainer = state["history"], state["trainer"]
+    state |= {"epochs_done": len(history), "signature": {}}
+    state.setdefault("epoch_began", 0.0)
+    trainer.setdefault("epochs", {"origin": (0, 0), "batches": None})
+    trainer.setdefault("diagnostics", [])
+    state.setdefault("seconds", history[-1]["seconds"] if history else 0)
+    for name, table in trainer["tables"].items():  # they had a row for each training image only
+        trainer["tables"][name] = table.new_zeros(images, table.shape[1])
+        trainer["tables"][name][train_rows] = table
+    trainer["history"] = trainer["history"][-1:]
+    return state
+
+
+def is_study_table(path: Path) -> bool:
+    """0.2.0 kept no list of a study's files, so they are known by how they begin and end."""
+    legend = "Published values follow in brackets."
+    patterns = {
+        ".html": rf'<!doctype html>.*content="unshaken">.*{legend}.*',
+        ".md": rf"#.*{legend}\n",
+        ".tex": rf"\\begin{{table}}\n\\centering\n\\caption{{[^\n]*{legend}.*\\end{{table}}\n",
+        ".csv": "table,row,column,mean,deviation,seeds,published,.*",
+    }
+    text = path.read_text("utf-8", "replace") if path.is_file() else ""
+    return bool(re.fullmatch(patterns[path.suffix], text, re.DOTALL | re.IGNORECASE))

@@ -1,0 +1,87 @@
+"""Classes whose names are numbers, which tools put in two orders: 0, 1, 2 and 0, 1, 10.
+
+A model does not say which of them it was trained with, but its answers show it.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from unshaken.data import Images
+from unshaken.data.labels import relabelled, used_names
+from unshaken.data.sampling import first_of_each_class
+from unshaken.errors import InputError
+from unshaken.models.classes import Labels, matched
+from unshaken.models.intake import Intake
+from unshaken.statistics import wins_clearly
+
+Order = Literal["number-order", "text-order"]
+ORDERS = ("number-order", "text-order")
+EVIDENCE = 256  # images
+Predict = Callable[[Tensor], Tensor]
+"""From pixels as they are stored to the model's classes."""
+
+
+def labelled_for(
+    predict: Predict,
+    images: Images,
+    intake: Intake,
+    classes: int,
+    given: Labels | Order | None,
+    numbered: bool,
+    from_folders: bool,
+) -> Images:
+    """The images, labelled with the model's own class numbers."""
+    usual = matched(images, intake, classes, None if isinstance(given, str) else given, numbered)
+    if given and given != "text-order":
+        return usual
+    if images.class_names is None:
+        other = _as_names(images, intake)
+    else:
+        other = None if numbered or intake.class_names else in_text_order(images, classes)
+    if other is None or given:
+        return other or usual
+    if (better := better_fit(predict, usual, other)) is not None:
+        return better
+    if from_folders and len(images.class_names or ()) == classes:
+        raise InputError(
+            "The class folders are numbers, and the model's answers do not show in which order it "
+            "has them. Give labels: number-order for 0, 1, 2, or text-order for 0, 1, 10, as "
+            "torchvision's ImageFolder counts them."
+        )
+    return usual
+
+
+def in_text_order(images: Images, classes: int) -> Images | None:
+    """The images as torchvision would label them, if their classes are numbers."""
+    names = images.class_names or ("",)
+    order = tuple(sorted(names if len(names) == classes else map(str, range(classes))))
+    if not all(name.isdecimal() for name in names) or not {*used_names(images)} <= {*order}:
+        return None
+    return relabelled(images, {name: number for number, name in enumerate(order)}, order)
+
+
+def better_fit(predict: Predict, usual: Images, other: Images) -> Images | None:
+    """The labelling that the model clearly follows. If the two agree, the usual one."""
+    disputed = (usual.labels != other.labels).nonzero().squeeze(1)
+    if not len(disputed):
+        return usual
+    rows = disputed[first_of_each_class(usual.labels[disputed], EVIDENCE)]
+    answers = torch.cat([predict(block).cpu() for block in usual.select(rows).blocks()])
+    ours, theirs = (int((answers == each.labels[rows]).sum()) for each in (usual, other))
+    return usual if wins_clearly(ours, theirs) else other if wins_clearly(theirs, ours) else None
+
+
+def _as_names(images: Images, intake: Intake) -> Images | None:
+    """Labels such as 7 may mean the class that the model calls "7", wherever that is."""
+    if not intake.class_names:
+        return None
+    spelt = tuple(map(str, range(int(images.labels.max()) + 1)))
+    named = replace(images, class_names=spelt)
+    if not {*used_names(named)} <= {*intake.class_names}:
+        return None
+    numbers = {name: number for number, name in enumerate(intake.class_names)}
+    return relabelled(named, numbers, intake.class_names)

@@ -1,0 +1,70 @@
+"""What a trained model has seen, and how its training went. It travels with the model."""
+
+import base64
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unshaken import findings
+from unshaken.data import Images
+from unshaken.findings import Finding
+from unshaken.settings import Settings
+
+ATTRIBUTE = "unshaken_provenance"
+
+
+class Provenance(Settings):
+    fingerprints: str = ""
+    """Of the images that trained the model or chose its checkpoint: 8 bytes each, in base 64."""
+    digests: tuple[str, ...] = ()
+    """Of whole splits, where their single images are not known."""
+    findings: tuple[str, ...] = ()
+    finding_codes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Self:
+        """A model that wraps trained ones has seen what they have."""
+        if ATTRIBUTE in vars(model):
+            return cls(**vars(model)[ATTRIBUTE])
+        return cls.joined(map(cls.of, model.children()))
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        known = [part for part in parts if any(value for _, value in part)]
+        if len(known) < 2:
+            return known[0] if known else cls()
+        digests = sorted({digest for part in known for digest in part.digests})
+        whole = cls(digests=digests).having_seen(*(part.seen for part in known))
+        return whole.with_findings(dict.fromkeys(f for part in known for f in part.found))
+
+    @property
+    def seen(self) -> Tensor:
+        values = np.frombuffer(base64.b64decode(self.fingerprints), "<i8")
+        return torch.from_numpy(values.astype(np.int64))
+
+    @property
+    def found(self) -> list[Finding]:
+        return findings.from_stored(dict(self))
+
+    def having_seen(self, *fingerprints: Tensor) -> Self:
+        every = torch.cat([self.seen, *(each.flatten() for each in fingerprints)]).unique()
+        return self.but(fingerprints=base64.b64encode(every.numpy().astype("<i8").data).decode())
+
+    def with_findings(self, found: Iterable[Finding]) -> Self:
+        return self.but(**findings.to_stored(found))
+
+    def count_seen(self, chosen: Images, whole: Images) -> int:
+        """How many of the images that were chosen from `whole` the model has met."""
+        if self.digests and whole.digest() in self.digests:
+            return len(chosen)
+        if not self.fingerprints:
+            return 0
+        return int(torch.isin(chosen.fingerprints(), self.seen).any(1).sum())
+
+    def attach(self, model: nn.Module) -> nn.Module:
+        """As plain values, so that the model can still be pickled and opened without us."""
+        vars(model)[ATTRIBUTE] = self.model_dump()
+        return model

@@ -1,0 +1,59 @@
+"""What still holds of a trained model's preprocessing and classes once a user has wrapped it."""
+
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from unshaken.models.inspection import parameter_type
+from unshaken.models.intake import ATTRIBUTE, Intake
+from unshaken.runtime import Runtime, duplicate, isolated
+from unshaken.runtime.hardware import as_logits, logits_in
+
+IMAGES = 4
+
+
+def intake_within(model: nn.Module) -> Intake:
+    """Found by watching a pass, since a wrapper may resize images or reorder classes."""
+    if ATTRIBUTE in vars(model) or not _trained_parts(model):
+        return Intake.of(model)
+    probe = duplicate(model).eval()
+    intake, *others = map(Intake.of, parts := _trained_parts(probe))
+    if intake.framing is None or any(other.framing != intake.framing for other in others):
+        return Intake()
+    calls: list[tuple[Tensor, Tensor]] = []
+    device = next((p.device for p in probe.parameters()), torch.device("cpu"))
+    with isolated(0, device), torch.no_grad(), ExitStack() as hooks:
+        for part in parts:
+            hooks.enter_context(
+                part.register_forward_hook(lambda _, x, z: calls.append((x[0], logits_in(z))))
+            )
+        shape = (IMAGES, intake.framing.channels or 3, *intake.framing.sides)
+        images = torch.rand(shape, device=device, dtype=parameter_type(probe))
+        try:
+            output = Runtime(device).forward(probe, images)
+        except (RuntimeError, ValueError, AssertionError, IndexError):  # it takes other images
+            return Intake()
+    if not calls or any(given.shape != images.shape for given, _ in calls):
+        intake = intake.but(framing=None)
+    inner = [as_logits(logits, len(logits)) for _, logits in calls]
+    if len({logits.shape for logits in inner}) == 1:  # as in an ensemble
+        means = (torch.stack(inner).mean(0), torch.stack(inner).softmax(2).mean(0))
+        same_names = all(other.class_names == intake.class_names for other in others)
+        if same_names and any(ranks_alike(mean, output) for mean in means):
+            return intake
+    return intake.but(class_names=None)
+
+
+def ranks_alike(logits: Tensor, scores: Tensor) -> bool:
+    """Whether `scores`, which may have ties, put each image's classes in the order of `logits`."""
+    if logits.shape != scores.shape:
+        return False
+    rises = scores.gather(1, logits.argsort(1)).diff(dim=1)
+    return bool((rises >= 0).all() and (rises > 0).any())
+
+
+def _trained_parts(model: nn.Module) -> list[nn.Module]:
+    if ATTRIBUTE in vars(model):
+        return [model]
+    return [part for child in model.children() for part in _trained_parts(child)]

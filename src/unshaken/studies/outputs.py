@@ -1,0 +1,59 @@
+"""A study's tables on disk. They replace only what the same call wrote, and nobody has edited."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from unshaken import migrations
+from unshaken.errors import InputError
+from unshaken.models.sources import file_digest
+from unshaken.runs import files
+from unshaken.studies.agenda import Choices
+
+SUFFIXES = (".html", ".md", ".tex", ".csv")
+
+
+class Outputs:
+    def __init__(self, folder: Path, name: str, choices: Choices) -> None:
+        self._departures = choices.model_dump(
+            mode="json", exclude_defaults=True, exclude={"scale", "device"}
+        )
+        self.stem = folder / (name + (f"-scale-{choices.scale:g}" if choices.scale < 1 else ""))
+        taken = any(path.exists() for path in self.paths.values())
+        if self._departures and taken and self._manifest()["departures"] != self._departures:
+            tag = hashlib.sha256(json.dumps(self._departures).encode()).hexdigest()[:6]
+            self.stem = self.stem.with_name(f"{self.stem.name}-part-{tag}")
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        return {suffix: Path(f"{self.stem}{suffix}") for suffix in SUFFIXES}
+
+    def check_free(self) -> None:
+        ours = self._manifest()["digests"]
+        for path in self.paths.values():
+            if path.exists() and not (path.is_file() and file_digest(path) in ours):
+                raise InputError(
+                    f"{path} already exists, and is not as this study wrote it. Move it, or choose "
+                    "another output folder."
+                )
+
+    def write(self, texts: Mapping[str, str]) -> None:
+        """The manifest goes first and lists both versions, so that a crash leaves it true."""
+        self.check_free()
+        digests = [file_digest(path) for path in self.paths.values() if path.exists()]
+        digests += [hashlib.sha256(text.encode()).hexdigest() for text in texts.values()]
+        files.write_json(self._manifest_path, {"departures": self._departures, "digests": digests})
+        for suffix, text in texts.items():
+            files.write(self.paths[suffix], text)
+
+    @property
+    def _manifest_path(self) -> Path:
+        return self.stem.with_name(f".{self.stem.name}.json")
+
+    def _manifest(self) -> dict[str, Any]:
+        if self._manifest_path.exists():
+            return files.read_json(self._manifest_path)
+        ours = [path for path in self.paths.values() if migrations.is_study_table(path)]
+        return {"departures": {}, "digests": [*map(file_digest, ours)]}

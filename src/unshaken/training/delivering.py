@@ -1,0 +1,57 @@
+"""From weights in training to the model that a user gets: calibrated, and knowing its history."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from unshaken.data import as_floats
+from unshaken.findings import Finding
+from unshaken.models import calibration, parameter_type
+from unshaken.models.notes import Outputs
+from unshaken.models.signature import signature
+from unshaken.runs import files
+from unshaken.runtime import Runtime, duplicate
+from unshaken.training.plan import Plan
+
+Weights = Mapping[str, Tensor]
+
+
+class Delivery:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def model(self, weights: Weights, temperature: float, found: Iterable[Finding]) -> nn.Module:
+        model = self.plan.facts.intake.attach(self._calibrated(weights, temperature))
+        return self.plan.provenance.with_findings(found).attach(model)
+
+    def write(self, path: Path, weights: Weights, temperature: float) -> None:
+        scaled, left = self._scaled(weights, temperature)
+        outputs = Outputs(temperature=left)
+        if self.plan.has_own_network:
+            model = self._calibrated(weights, temperature)
+            outputs = outputs.but(signature=signature(model, self.plan.facts.image_shape))
+        files.write_tensors(path, scaled, **outputs.as_text())
+
+    def _calibrated(self, weights: Weights, temperature: float) -> nn.Module:
+        scaled, left = self._scaled(weights, temperature)
+        model = self._plain_copy()
+        model.load_state_dict(scaled)
+        return calibration.set_temperature(model, left)
+
+    def _scaled(self, weights: Weights, temperature: float) -> tuple[Weights, float]:
+        """The weights with the temperature in their head, and what is left to divide by."""
+        if temperature == 1 or not self._head:
+            return weights, temperature
+        return calibration.with_head_divided(weights, self._head, temperature), 1.0
+
+    @cached_property
+    def _head(self) -> list[str]:
+        device, pixels = self.plan.runtime.device, self.plan.training.read(slice(2))
+        example = as_floats(pixels, parameter_type(self.plan.model)).to(device).contiguous()
+        return calibration.head_tensors(self._plain_copy(), example)
+
+    def _plain_copy(self) -> nn.Module:
+        """In the plain layout, as `load` gives it: the other one rounds differently."""
+        return Runtime(self.plan.runtime.device).arrange(duplicate(self.plan.model).eval())
