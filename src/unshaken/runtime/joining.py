@@ -92,11 +92,23 @@ def _starting_polite_threads() -> Iterator[None]:
 
 
 def _stop() -> None:
-    # gloo's threads need the interpreter to let go of their last message, and abort without it.
-    time.sleep(0.1)
     _team.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _close(team: Team) -> None:
+    """End the threads of the team's groups while the interpreter still runs.
+
+    A gloo thread takes the GIL to free the tensors of its last message, which aborts the process
+    once the interpreter is shutting down. `destroy_process_group` does not wait for these threads.
+    Only a group's destructor does, so no reference may remain, whoever still holds the team.
+    """
+    for name, group in [*vars(team).items()]:
+        if isinstance(group, dist.ProcessGroup):
+            del vars(team)[name]
+            with suppress(ValueError):  # the caller has destroyed every group
+                dist.destroy_process_group(group)
 
 
 @cache
@@ -106,4 +118,6 @@ def _team(_world: object) -> Team:
         in_step = dist.new_group(backend="cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=IN_STEP)
         patient = dist.new_group(backend="gloo", timeout=PATIENT)
     local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return Team(dist.get_rank(), dist.get_world_size(), *local, in_step, patient)
+    team = Team(dist.get_rank(), dist.get_world_size(), *local, in_step, patient)
+    atexit.register(_close, team)
+    return team
