@@ -1,6 +1,11 @@
 """The tuned path computes what the plain one does."""
 
 import copy
+import json
+import os
+import platform
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -70,3 +75,51 @@ def test_a_narrow_blur_still_acts_in_bfloat16(activation):
     exact = x.detach().float()
     secant = (activation(exact + 0.008) - activation(exact - 0.008)) / 0.016
     assert_close(torch.autograd.grad(y.sum(), x)[0].float(), secant, atol=0.01, rtol=0)
+
+
+# Whether glibc maps a block by itself shows its threshold, and whether that still adapts.
+ALLOCATOR = """
+import ctypes, json, resource
+from unshaken.runtime import reusing_memory
+libc = ctypes.CDLL(None)
+libc.malloc.restype = libc.realloc.restype = libc.sbrk.restype = ctypes.c_void_p
+
+def mapped(megabytes, adapt=False):
+    block = ctypes.c_void_p(libc.malloc(megabytes << 20))
+    answer = block.value > libc.sbrk(0)
+    libc.free(block if adapt else ctypes.c_void_p(libc.realloc(block, 1)))
+    return answer
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    bytearray(64 << 20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+before = [mapped(size) for size in (12, 24, 48)]
+with reusing_memory():
+    with reusing_memory():
+        first = faults()
+    again = faults()
+after = [mapped(size) for size in (12, 24, 48)]
+mapped(24, adapt=True)
+adapts = not mapped(24)
+with reusing_memory():
+    gap, result = bytearray(100 << 20), bytearray(40 << 20)
+    del gap
+print(json.dumps([before, after, adapts, again < first / 10, mapped(48)]))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is extended")
+@pytest.mark.parametrize(
+    ("variables", "mapped", "adapts"),
+    [
+        ({}, [True, True, True], True),
+        ({"MALLOC_MMAP_THRESHOLD_": str(16 << 20)}, [False, True, True], False),
+        ({"GLIBC_TUNABLES": "glibc.malloc.trim_threshold=1000000"}, [True, True, True], False),
+    ],
+)
+def test_memory_is_reused_and_the_allocator_is_left_as_it_was(variables, mapped, adapts):
+    command = [sys.executable, "-c", ALLOCATOR]
+    out = subprocess.check_output(command, env=os.environ | variables)
+    assert json.loads(out) == [mapped, mapped, adapts, True, True]

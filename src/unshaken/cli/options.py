@@ -73,7 +73,9 @@ def working(context: typer.Context) -> Iterator["Display"]:
     from unshaken.progress import Display
     from unshaken.runtime import join_team
     from unshaken.runtime.launch import launched
+    from unshaken.runtime.memory import retune_allocator
 
+    retune_allocator()
     flags, leads = context.params, True
     try:
         with launched(flags.get("devices"), flags.get("device") or "auto", sys.argv[1:]):
