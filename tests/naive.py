@@ -281,3 +281,100 @@ class Naive:
         if self.name == "trades-awp" and (self.e + 1) * 200 / self.epochs >= 10:
             self.perturb(training_loss, 0.005, rounds=1, per_tensor=True)
         return training_loss(model)
+
+
+def blurred(model, width):
+    """A copy whose ReLUs pass back their mean slope over +-`width` mean sizes of their input."""
+
+    def with_mean_slope(_, inputs, output):
+        a = inputs[0].detach()
+        h = width * a.abs().flatten(1).mean(1).view(-1, *[1] * (a.ndim - 1))
+        return output.detach() + (inputs[0] - a) * (F.relu(a + h) - F.relu(a - h)) / (2 * h)
+
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        if isinstance(layer, nn.ReLU):
+            layer.register_forward_hook(with_mean_slope)
+    return model
+
+
+def newton_schulz(matrix):
+    """Three rounds of Muon's polynomial, applied to the singular values themselves."""
+    left, s, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
+    for _ in range(3):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    return left * s @ right
+
+
+class NaiveFast(Naive):
+    """`fast`, without the guard, which needs validation. `audits` lists what each one decided."""
+
+    ATTACKS = ((1, 1.75), (2, 0.75), (3, 0.55), (5, 0.4), (10, 0.25))  # steps, and their size
+
+    def __init__(self, model, eps, norm, epochs, batches, every=32):
+        super().__init__("fast", model, 1.1 * eps, norm, epochs, batches, 0)
+        self.every, self.level, self.lasting, self.sound, self.audits = every, 0, 0, None, []
+        self.forget_moments()
+
+    def forget_moments(self):
+        self.m = {p: torch.zeros_like(p) for p in self.model.parameters()}
+        self.v = {p: torch.zeros_like(p) for p in self.model.parameters()}
+        self.updates = 0
+
+    def step(self, x, y, index=None):
+        steps, size = self.ATTACKS[self.level]
+        u = self.adversarial = self.pgd([self.model.eval()] * steps, x, y, size)
+        audited = self.t % self.every == 0 and self.level < 4
+        shortfall = self.shortfall(x[:48], y[:48], u[:48]) if audited else None
+        target = 0.7 * F.one_hot(y, 10).to(x.dtype) + 0.3 / 10
+        loss = -(target * self.model.train()(u).log_softmax(1)).sum(1).mean()
+        self.model.zero_grad()
+        loss.backward()
+        done = self.t / self.total
+        self.update(lr=0.01 * min(done / 0.1, (1 - done) / 0.9))
+        if audited:
+            self.judge(shortfall)
+        self.t += 1
+        return loss.item()
+
+    def pgd(self, models, x, y, size):
+        u = self.clip(x + self.uniform(x, self.eps), x)
+        for model in models:
+            u = self.clip(self.ascend(model, lambda f: ce(f, y), u, size * self.eps)[0], x)
+        return u
+
+    @torch.no_grad()
+    def update(self, lr):
+        self.updates += 1
+        hidden = set(layer_weights(self.model)[:-1])
+        for p in self.model.parameters():
+            m = self.m[p] = 0.9 * self.m[p] + 0.1 * p.grad
+            if p in hidden:
+                nesterov = (0.9 * m + 0.1 * p.grad).flatten(1)
+                direction = 0.2 * math.sqrt(max(nesterov.shape)) * newton_schulz(nesterov)
+                p -= lr * (direction.view_as(p) + 0.1 * p)
+            else:
+                v = self.v[p] = 0.99 * self.v[p] + 0.01 * p.grad**2
+                m, v = m / (1 - 0.9**self.updates), v / (1 - 0.99**self.updates)
+                p -= lr * m / (v.sqrt() + 1e-8)
+
+    def shortfall(self, x, y, u):
+        per_pixel = min(0.3, self.eps if self.norm == "linf" else self.eps / x[0].numel() ** 0.5)
+        fading = [blurred(self.model, 8 * per_pixel * (1 - k / 6) ** 2) for k in range(6)]
+        strong = self.pgd(fading, x, y, 2.5 / 6)
+        clean, cheap, full = (ce(self.model(images), y).item() for images in (x, u, strong))
+        return (full - cheap) / max(full - clean, 0.1)
+
+    def judge(self, shortfall):
+        self.lasting = (self.lasting + shortfall) / 2
+        if shortfall > 0.5 and self.sound:
+            decision = "roll back"
+            self.model.load_state_dict(self.sound)
+            self.forget_moments()
+        else:
+            decision = "escalate" if self.lasting > 0.28 else "go on"
+            if shortfall < 0.375 or not self.sound:
+                self.sound = copy.deepcopy(self.model.state_dict())
+        if decision != "go on":
+            self.level, self.lasting = self.level + 1, 0
+        self.audits.append(decision)

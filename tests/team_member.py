@@ -4,6 +4,7 @@ import os
 import sys
 
 import torch
+import torch.nn.functional as F
 from toys import patterns, tiny_cnn
 
 import unshaken
@@ -19,11 +20,43 @@ OPTIONS = {
     "augment": "crop-flip",
 }
 
+# Without NuAT's and GAT's train-mode reference, whose statistics each process's attack then uses.
+WITH_BATCH_NORM = ["fast", "fbf", "at-te-bs", "trades-awp", "mlcat-wp", "nuat2-wa"]
+
+
+class BatchNormOfTwo(torch.nn.BatchNorm2d):
+    """What two processes do: each normalises its half, and the statistics are averaged."""
+
+    def forward(self, x):
+        if not self.training or len(x) < 4:
+            return super().forward(x)
+        halves = x.tensor_split([len(x) // 2])
+        with torch.no_grad():
+            self.num_batches_tracked += 1
+            for running, of in (self.running_mean, torch.mean), (self.running_var, torch.var):
+                running.lerp_(sum(len(h) * of(h, (0, 2, 3)) for h in halves) / len(x), 0.1)
+        return torch.cat(
+            [F.batch_norm(h, None, None, self.weight, self.bias, True) for h in halves]
+        )
+
 
 def noise(like):
     """From 0 to 1, and decided by each image alone, whichever process has it."""
     places = torch.arange(like[0].numel()).view(like.shape[1:])
     return (1e4 * (977 * like + places).sin()) % 1
+
+
+def train(model, method, **options):
+    latest = []
+    run = unshaken.train(
+        model.double(),
+        DATA,
+        method=method.but(selection={"steps": 2}),
+        **OPTIONS | options,
+        callbacks=latest.append,
+        progress=False,
+    )
+    return run.history, run.model.state_dict(), latest and latest[-1].model.state_dict()
 
 
 def train_all():
@@ -32,17 +65,19 @@ def train_all():
     torch.randn_like = lambda x: noise(x) - 0.5
     results = {}
     for name in PRESETS:
-        method = unshaken.method(name, watchdog=None, selection={"steps": 2})
-        latest = []
-        model = tiny_cnn(norm=False).double()
-        run = unshaken.train(
-            model, DATA, method=method, **OPTIONS, callbacks=latest.append, progress=False
-        )
-        results[name] = (
-            run.history,
-            run.model.state_dict(),
-            latest and latest[-1].model.state_dict(),
-        )
+        results[name] = train(tiny_cnn(norm=False), unshaken.method(name, watchdog=None))
+    for name in WITH_BATCH_NORM:
+        model = tiny_cnn()
+        if "RANK" not in os.environ:
+            model[1] = BatchNormOfTwo(8)
+        # The halves are unequal, and few enough for an audit to take every image.
+        options = {"batch_size": 33, "epochs": 2}
+        if name == "fast":
+            method = unshaken.method(name, watchdog={"every": 2, "collapse": 0.4})
+            options |= {"epochs": 4, "eps": 0.3}
+        else:
+            method = unshaken.method(name)
+        results[f"{name} with batch norm"] = train(model, method, **options)
     return results
 
 
