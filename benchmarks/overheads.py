@@ -9,9 +9,9 @@ from pathlib import Path
 from common import BUDGETS, arguments, table, timed
 
 from unshaken import jobs
+from unshaken.methods.parts import watchdog
 from unshaken.progress import Display
 from unshaken.training import api, loop
-from unshaken.training.parts import watchdog
 
 PHASES = {
     "Loading and checks": (api, "make_plan"),

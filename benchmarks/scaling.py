@@ -16,8 +16,8 @@ from common import arguments, table
 
 import unshaken
 from unshaken import models
+from unshaken.distributed import Shard, World
 from unshaken.runs import RunFolder
-from unshaken.runtime import Share, Team
 
 CASES = {
     "at, small-cnn": "--method at --limit 2560 --val 256",
@@ -47,7 +47,7 @@ def bytes_per_step(method):
     """What each process hands to the collective operations, for ImageNet's ResNet-50."""
     sent = []
 
-    class Counting(Team):
+    class Counting(World):
         def add_up(self, tensor):
             sent.append(tensor.nbytes)
             return tensor
@@ -55,7 +55,7 @@ def bytes_per_step(method):
     model = models.build("imagenet-resnet50", (3, 32, 32), 1000)
     trainer = unshaken.Trainer(model, method, eps="4/255", batches=9)
     trainer.step(
-        torch.rand(2, 3, 32, 32), torch.zeros(2).long(), share=Share(Counting(size=2), 0, 2, 4)
+        torch.rand(2, 3, 32, 32), torch.zeros(2).long(), share=Shard(Counting(size=2), 0, 2, 4)
     )
     return sum(sent)
 

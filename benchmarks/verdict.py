@@ -15,7 +15,7 @@ from common import arguments, table, timed
 from pyautoattack import AutoAttack
 
 import unshaken
-from unshaken.evaluation import pace
+from unshaken.evaluation import batching
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from toys import PassCounter
@@ -53,9 +53,15 @@ def open_case(name, args):
 def main():
     places = {"reference": Path("reference"), "work": Path("runs/verdict")}
     args = arguments(
-        __doc__, cases=[*zoo.RECIPES], seeds=[0, 1, 2], images=300, reuse=0, pace="cpu", **places
+        __doc__,
+        cases=[*zoo.RECIPES],
+        seeds=[0, 1, 2],
+        images=300,
+        reuse=0,
+        batching="cpu",
+        **places,
     )
-    pace.PACES["cpu"] = {"cpu": pace.ON_CPU, "gpu": pace.ON_GPU}[args.pace]
+    batching.BY_DEVICE["cpu"] = {"cpu": batching.ON_CPU, "gpu": batching.ON_GPU}[args.batching]
     args.work.mkdir(parents=True, exist_ok=True)
     row = table(
         *("Case", "Images", "AutoAttack", "Ours", "Missed"),

@@ -7,9 +7,9 @@ from torch._dynamo.utils import counters
 from toys import patterns, tiny_cnn
 
 import unshaken
+from unshaken.acceleration import accelerator as acceleration
+from unshaken.acceleration.snapshot import gap
 from unshaken.runtime import Runtime
-from unshaken.runtime.rehearsal import gap
-from unshaken.training import acceleration
 
 acceleration.RECORDERS["cpu"] = lambda: None
 Runtime.shortcuts = lambda _: nullcontext()

@@ -2,7 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import card
+import fake_gpu
 import numpy as np
 import pytest
 import torch
@@ -21,19 +21,19 @@ torch.set_num_threads(1)  # the toys are too small to share out
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=10, help="how often test_kills.py kills a run")
-    parser.addoption("--pretend-card", action="store_true", help="for the tests marked gpu")
+    parser.addoption("--fake-gpu", action="store_true", help="for the tests marked gpu")
 
 
 def pytest_configure(config):
-    if config.getoption("--pretend-card"):
-        card.install()
+    if config.getoption("--fake-gpu"):
+        fake_gpu.install()
 
 
 @pytest.fixture
 def gpu(request):
     """The name of a real card's device, or of the pretend one's."""
-    if request.config.getoption("--pretend-card"):
-        return card.NAME
+    if request.config.getoption("--fake-gpu"):
+        return fake_gpu.NAME
     return "cuda" if torch.cuda.is_available() else pytest.skip("no card")
 
 

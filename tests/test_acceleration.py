@@ -11,19 +11,20 @@ from pathlib import Path
 
 import pytest
 import torch
+from fake_graphs import FakeGraphs
 from hypothesis import given
 from hypothesis import strategies as st
-from tape import Tape
 from torch import nn
 from torch.testing import assert_close
 from toys import Around, patterns, tiny_cnn, untimed
 
 import unshaken
 from unshaken import losses, models
-from unshaken.evaluation import pace, race, standings, subject
-from unshaken.runtime import Runtime, compiling, replay
-from unshaken.runtime.folding import Folded, foldable
-from unshaken.training import acceleration
+from unshaken.acceleration import accelerator as acceleration
+from unshaken.acceleration import compiling, replay
+from unshaken.acceleration.folding import Folded, foldable
+from unshaken.evaluation import batching, pair_table, search, target_model
+from unshaken.runtime import Runtime
 
 DATA, VAL = patterns(197, noise=0.3), patterns(8, seed=1)
 
@@ -32,7 +33,7 @@ DATA, VAL = patterns(197, noise=0.3), patterns(8, seed=1)
 def accelerators(monkeypatch):
     """Makes the CPU take the GPU's path. Lists the accelerators that get made."""
     made, prepare = [], acceleration.Accelerator.prepare
-    monkeypatch.setitem(acceleration.RECORDERS, "cpu", Tape)
+    monkeypatch.setitem(acceleration.RECORDERS, "cpu", FakeGraphs)
     monkeypatch.setenv("UNSHAKEN_DATA", "cache")
     monkeypatch.setattr(losses, "USES_SVD", ())
     monkeypatch.setattr(Runtime, "shortcuts", lambda _: nullcontext())
@@ -69,15 +70,17 @@ def test_a_model_whose_shapes_depend_on_data_says_so_once_and_runs_plainly(accel
 def test_a_recording_that_goes_wrong_is_caught_and_leaves_no_trace(
     accelerators, capsys, monkeypatch
 ):
-    monkeypatch.setattr("tape._replay", lambda calls: None)
+    monkeypatch.setattr("fake_graphs._replay", lambda calls: None)
     model = tiny_cnn().double()
     assert_close(train(model, "fbf", epochs=2), train(model, "fbf", epochs=2, accelerate="never"))
     assert "a replayed step differs from the plain one by 100%" in capsys.readouterr().err
 
 
 def test_a_wrong_learning_rate_in_a_replay_is_caught(accelerators, capsys, monkeypatch):
-    real = replay.Script.set_dials
-    monkeypatch.setattr(replay.Script, "set_dials", lambda self: real(self) or self.dials.mul_(2))
+    real = replay.HostValues.set_scalars
+    monkeypatch.setattr(
+        replay.HostValues, "set_dials", lambda self: real(self) or self.scalars.mul_(2)
+    )
     train(tiny_cnn().double(), "fast", epochs=1)
     assert "a replayed step differs" in capsys.readouterr().err
 
@@ -217,8 +220,8 @@ def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict
 ):
     model, *data = victim
     expected, calls = unshaken.evaluate(model, data, eps=0.1), set()
-    monkeypatch.setitem(pace.PACES, "cpu", replace(pace.ON_GPU, largest_batch=128))
-    monkeypatch.setattr(subject, "has_bfloat16", lambda _: True)
+    monkeypatch.setitem(batching.BY_DEVICE, "cpu", replace(batching.ON_GPU, largest_batch=128))
+    monkeypatch.setattr(target_model, "has_bfloat16", lambda _: True)
 
     def note(_, inputs, output):
         calls.add((len(output), output.dtype, output.requires_grad))
@@ -247,10 +250,10 @@ def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict
     ids=["an ordinary model", "misleading gradients"],
 )
 def test_which_steps_of_a_climb_are_in_bfloat16(rough_from, expected, victim, monkeypatch):
-    monkeypatch.setitem(pace.PACES, "cpu", pace.ON_GPU)
-    monkeypatch.setattr(subject, "has_bfloat16", lambda _: True)
-    monkeypatch.setattr(race, "ROUGH", rough_from)
-    kinds, found, ascend = [], {}, standings.ascend
+    monkeypatch.setitem(batching.BY_DEVICE, "cpu", batching.ON_GPU)
+    monkeypatch.setattr(target_model, "has_bfloat16", lambda _: True)
+    monkeypatch.setattr(search, "ROUGH", rough_from)
+    kinds, found, ascend = [], {}, pair_table.ascend
 
     def watched(slope, rule, start, steps):
         kinds.clear()
@@ -259,18 +262,18 @@ def test_which_steps_of_a_climb_are_in_bfloat16(rough_from, expected, victim, mo
         assert kinds == sorted(kinds, key=lambda kind: kind.itemsize)
         return points
 
-    monkeypatch.setattr(standings, "ascend", watched)
+    monkeypatch.setattr(pair_table, "ascend", watched)
     with victim[0].register_forward_hook(lambda _, __, logits: kinds.append(logits.dtype)):
         unshaken.evaluate(victim[0], victim[1:], eps=0.1, limit=30)
     assert expected.items() <= found.items()
 
 
 def test_saturating_units_are_never_searched_in_bfloat16(victim, monkeypatch):
-    monkeypatch.setitem(pace.PACES, "cpu", pace.ON_GPU)
-    monkeypatch.setattr(subject, "has_bfloat16", lambda _: True)
+    monkeypatch.setitem(batching.BY_DEVICE, "cpu", batching.ON_GPU)
+    monkeypatch.setattr(target_model, "has_bfloat16", lambda _: True)
     for change, rough in (torch.abs, True), (torch.sigmoid, False), (torch.tanh, False):
         model = Around(victim[0], before=lambda x, change=change: x + 0.01 * change(x))
-        with subject.examined(model, victim[1], unshaken.Threat(0.1)) as examined:
+        with target_model.examined(model, victim[1], unshaken.Threat(0.1)) as examined:
             assert bool(examined.rough) == rough
 
 
@@ -278,8 +281,10 @@ def test_a_batch_shrinks_to_what_a_card_has_room_for(monkeypatch):
     model, image = nn.Sequential(nn.Tanh(), nn.Tanh()), torch.rand(1, 1, 10, 10)
     each = 2 * 100 * 4  # both layers keep their output
     for images, expected in (10_000, 1024), (300, 256), (20, 16), (0, 2):
-        monkeypatch.setattr(pace, "spare_memory", lambda _, n=images: n * each * pace.HEADROOM)
-        assert pace.ON_GPU.batch_size(model, image) == expected
+        monkeypatch.setattr(
+            batching, "spare_memory", lambda _, n=images: n * each * batching.HEADROOM
+        )
+        assert batching.ON_GPU.batch_size(model, image) == expected
 
 
 def test_validation_on_a_gpu_has_few_shapes_and_the_same_score(victim, monkeypatch):
@@ -287,7 +292,7 @@ def test_validation_on_a_gpu_has_few_shapes_and_the_same_score(victim, monkeypat
     options = {"method": "gat", "eps": 0.1, "epochs": 1, "batch_size": 6, "limit": 12, "val": val}
     sizes = set()
     (expected,) = untimed(unshaken.train(model, DATA, **options, precision="float32").history)
-    monkeypatch.setitem(pace.PACES, "cpu", pace.ON_GPU)
+    monkeypatch.setitem(batching.BY_DEVICE, "cpu", batching.ON_GPU)
     with model.register_forward_hook(lambda _, __, logits: sizes.add(len(logits))):
         found = untimed(unshaken.train(model, DATA, **options, precision="float32").history)
     assert found == [expected] and 0 < expected["val_robust_accuracy"] < 1

@@ -7,7 +7,7 @@ from toys import patterns, same_weights, tiny_cnn
 
 import unshaken
 from unshaken.data import open_data
-from unshaken.training.parts import watchdog
+from unshaken.methods.parts import watchdog
 
 EPS = 0.3
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, Wei
 from toys import patterns
 
 from unshaken import InputError
-from unshaken.data import Images, as_floats, images, named, open_data, spool
+from unshaken.data import Images, as_floats, image_buffer, images, named, open_data
 from unshaken.data.augment import crop, flip
 from unshaken.training.splits import hold_out, usual_validation_size
 
@@ -59,7 +59,7 @@ FORMS = {
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_every_form_gives_the_same_images(form, on_disk, monkeypatch):
     if on_disk:
-        monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 1000)
+        monkeypatch.setattr(image_buffer, "IN_MEMORY_BYTES", 1000)
         monkeypatch.setattr(images, "BLOCK_VALUES", 2000)
     data = open_data(FORMS[form]()).testing()
     assert torch.equal(as_floats(data.tensor()), X) and torch.equal(data.labels, Y)

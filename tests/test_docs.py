@@ -8,9 +8,9 @@ import pytest
 
 from unshaken import attacks, models, parts, studies
 from unshaken.data import NAMED_DATA
+from unshaken.methods.presets import PRESETS
 from unshaken.runs import Config
 from unshaken.studies.format import Figure, Grid, Measure
-from unshaken.training.presets import PRESETS
 
 ROOT = Path(__file__).resolve().parent.parent
 

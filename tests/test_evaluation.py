@@ -15,8 +15,8 @@ from toys import Around, PassCounter, patterns, same_weights, tiny_cnn
 
 import unshaken
 from unshaken import InputError, Threat, attacks, losses
-from unshaken.data import spool
-from unshaken.evaluation import pace
+from unshaken.data import image_buffer
+from unshaken.evaluation import batching
 
 EPS = 0.1
 
@@ -191,8 +191,8 @@ def test_a_curve_matches_separate_runs_for_less(victim):
 
 def test_chunks_and_the_disk_keep_the_input_order(victim, monkeypatch):
     whole = evaluate(*victim, suite="fgsm")
-    monkeypatch.setattr(pace, "ON_CPU", replace(pace.ON_CPU, chunk_images=25))
-    monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 1000)
+    monkeypatch.setattr(batching, "ON_CPU", replace(batching.ON_CPU, chunk_images=25))
+    monkeypatch.setattr(image_buffer, "IN_MEMORY_BYTES", 1000)
     pieces = evaluate(*victim, suite="fgsm")
     assert torch.equal(pieces.adversarial, whole.adversarial)
     assert torch.equal(pieces.gallery["index"], whole.gallery["index"])
@@ -201,7 +201,7 @@ def test_chunks_and_the_disk_keep_the_input_order(victim, monkeypatch):
 
 def test_an_interrupted_evaluation_resumes_and_refuses_any_other(victim, monkeypatch):
     model, images, labels = victim
-    monkeypatch.setattr(pace, "ON_CPU", replace(pace.ON_CPU, chunk_images=30))
+    monkeypatch.setattr(batching, "ON_CPU", replace(batching.ON_CPU, chunk_images=30))
     calls = []
 
     def flaky(*arguments):

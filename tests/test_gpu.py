@@ -1,11 +1,11 @@
 """The whole product on a second device.
 
-`pytest -m gpu` uses a CUDA card. With `--pretend-card`, it uses the one in card.py.
+`pytest -m gpu` uses a CUDA card. With `--fake-gpu`, it uses the one in card.py.
 """
 
 from pathlib import Path
 
-import card
+import fake_gpu
 import pytest
 import torch
 from torch import nn
@@ -14,9 +14,9 @@ from toys import Around, brief_methods, patterns, save_folder, tiny_cnn, untimed
 
 import unshaken
 from unshaken import attacks, losses
+from unshaken.acceleration.folding import Folded
+from unshaken.methods.parts.guard import Guard, Onset
 from unshaken.runtime import hardware
-from unshaken.runtime.folding import Folded
-from unshaken.training.parts.guard import Guard, Onset
 
 pytestmark = pytest.mark.gpu
 DATA, VAL, METHODS = patterns(128, noise=0.3), patterns(8, seed=1), brief_methods()
@@ -35,7 +35,7 @@ def train(gpu):
 
 @pytest.fixture
 def real_card(gpu):
-    if gpu == card.NAME:
+    if gpu == fake_gpu.NAME:
         pytest.skip("only a real card has this")
 
 
@@ -228,13 +228,13 @@ def test_a_compiled_run_learns(bfloat16, train, real_card, monkeypatch):
 
 @pytest.mark.parametrize(("name", "reads"), [("nuat-wa", 0), ("mlcat-wp-te-bs", 0), ("fast", 1)])
 def test_the_host_waits_for_a_step_only_after_an_audit(name, reads, train, gpu, monkeypatch):
-    if gpu != card.NAME:
+    if gpu != fake_gpu.NAME:
         pytest.skip("only the pretend card counts")
     counts, step = [], unshaken.Trainer.step
     monkeypatch.setattr(
         unshaken.Trainer,
         "step",
-        lambda *given: counts.append(card.traffic["reads"]) or step(*given),
+        lambda *given: counts.append(fake_gpu.traffic["reads"]) or step(*given),
     )
     train(tiny_cnn(), METHODS[name], patterns(400), batch_size=8, epochs=1)
     assert counts[-1] - counts[-20] == reads  # by then, each kind of step has been checked

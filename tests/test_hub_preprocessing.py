@@ -13,8 +13,8 @@ from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
 from unshaken import InputError
-from unshaken.data import Framing
-from unshaken.models import Design
+from unshaken.data import Resize
+from unshaken.models import ModelSpec
 
 IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 SIZES = [(375, 500), (500, 333), (400, 400), (97, 310), (262, 131)]
@@ -85,16 +85,16 @@ def grey_levels_off(card, pixels, theirs):
 
 
 def assert_matches(name, theirs, mode="RGB"):
-    card = Design(name).card
-    framing = Framing(**json.loads(card.intake.framing.model_dump_json()))  # as a run stores it
+    card = ModelSpec(name).card
+    resize = Resize(**json.loads(card.preprocessing.resize.model_dump_json()))  # as a run stores it
     for size in SIZES:
         picture = noise(size, mode)
-        assert grey_levels_off(card, framing.picture(picture) / 255, theirs(picture)) < 2.1
+        assert grey_levels_off(card, resize.picture(picture) / 255, theirs(picture)) < 2.1
         # Pillow chooses the order of its passes, which shows where they overshoot black or white.
-        picture = noise(size, mode, margin=50 * (framing.library == "pillow"))
+        picture = noise(size, mode, margin=50 * (resize.library == "pillow"))
         array, expected = pil_to_tensor(picture)[None], theirs(picture)
-        assert grey_levels_off(card, framing.batch(array)[0] / 255, expected) < 2.1
-        assert grey_levels_off(card, framing.batch(array / 255)[0], expected) < 2.1
+        assert grey_levels_off(card, resize.batch(array)[0] / 255, expected) < 2.1
+        assert grey_levels_off(card, resize.batch(array / 255)[0], expected) < 2.1
 
 
 @pytest.mark.parametrize(("kind", "settings"), PROCESSORS)
@@ -146,15 +146,15 @@ def test_a_model_with_more_channels_than_a_picture_keeps_its_published_values(na
         saved("ViT", {"image_mean": mean, "image_std": std}, channels=4)
     else:
         saved_timm(input_size=(4, 64, 64), mean=mean, std=std)
-    card = Design(name).card
-    assert (card.mean, card.std, card.intake.framing.channels) == (mean, std, 4)
+    card = ModelSpec(name).card
+    assert (card.mean, card.std, card.preprocessing.resize.channels) == (mean, std, 4)
 
 
 def test_a_grey_image_gets_a_coloured_border():
     theirs, picture = saved_timm(crop_mode="border"), noise((40, 90), "L", margin=50)
-    card = Design("timm:local-dir:model").card
-    framing = card.intake.framing
-    for ours in framing.picture(picture), framing.batch(pil_to_tensor(picture)[None])[0]:
+    card = ModelSpec("timm:local-dir:model").card
+    resize = card.preprocessing.resize
+    for ours in resize.picture(picture), resize.batch(pil_to_tensor(picture)[None])[0]:
         assert grey_levels_off(card, ours / 255, theirs(picture.convert("RGB"))) < 2.1
 
 
@@ -179,13 +179,13 @@ def test_a_grey_image_gets_a_coloured_border():
 def test_a_processor_that_cannot_be_reproduced_is_refused(kind, settings, cause):
     saved(kind, settings)
     with pytest.raises(InputError, match=f"preprocessing of hf:model.*{cause}.*pass a module"):
-        _ = Design("hf:model").card
+        _ = ModelSpec("hf:model").card
 
 
 def test_an_interpolation_that_we_lack_is_named():
     saved_timm(interpolation="hamming")
     with pytest.raises(InputError, match="its processor resizes with hamming"):
-        _ = Design("timm:local-dir:model").card
+        _ = ModelSpec("timm:local-dir:model").card
 
 
 @pytest.mark.parametrize(
@@ -204,17 +204,17 @@ def test_a_step_that_the_settings_do_not_name_is_noticed(change, monkeypatch):
     honest = type("Honest", (preset,), {"forward": preset.forward})(crop_size=224)
     monkeypatch.setattr(preset, "forward", lambda _, picture: change(honest, picture))
     with pytest.raises(InputError, match="in a way of its own"):
-        _ = Design("torchvision:resnet18").card
+        _ = ModelSpec("torchvision:resnet18").card
 
 
 def test_a_network_with_its_own_scaling_is_built_without_the_processor():
     saved("TextNet", {})
-    design = Design("hf:model.untrained", mean=0, std=1, bgr=False)
-    assert design.for_training((3, 32, 32), 2).network.config.num_labels == 2
+    spec = ModelSpec("hf:model.untrained", mean=0, std=1, bgr=False)
+    assert spec.for_training((3, 32, 32), 2).network.config.num_labels == 2
 
 
 def test_a_stored_stretch_still_crops_nothing():
     picture = noise((50, 70))
-    stored = Framing(size=32, kept=0.875, stretch=True)
+    stored = Resize(size=32, kept=0.875, stretch=True)
     expected = pil_to_tensor(picture.resize((32, 32), Image.Resampling.BILINEAR))
     assert torch.equal(stored.picture(picture), expected)

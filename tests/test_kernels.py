@@ -11,8 +11,8 @@ from toys import brief_methods, patterns, tiny_cnn
 
 import unshaken
 from unshaken import attacks, losses, models
+from unshaken.acceleration.folding import Folded, foldable
 from unshaken.runtime import Runtime
-from unshaken.runtime.folding import Folded, foldable
 
 LIST = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
 IMAGES, LABELS = patterns(8)

@@ -34,7 +34,7 @@ def results(folder):
         weights,
         untimed(RunFolder(folder).history()),
         verdict["margin"],
-        RunFolder(folder).facts(),
+        RunFolder(folder).info(),
     )
 
 
@@ -76,7 +76,7 @@ def test_a_run_killed_at_any_moment_ends_on_the_same_bits(npz, request, monkeypa
             if process.exitcode:
                 tally["kills"] += 1
                 tally["with a file half written"] += any(folder.glob("*.unfinished"))
-                tally["after training"] += is_run(folder) and RunFolder(folder).facts().finished
+                tally["after training"] += is_run(folder) and RunFolder(folder).info().finished
         assert results(folder) == results(method)
         tally["identical runs"] += 1
         if tally["kills"] >= wanted:

@@ -11,10 +11,10 @@ from toys import PassCounter, patterns, tiny_cnn
 import unshaken
 from unshaken import InputError, Trainer, parts
 from unshaken.data import open_data
+from unshaken.methods.clock import Clock
+from unshaken.methods.parts.perturbation import small_loss
+from unshaken.methods.presets import PRESETS
 from unshaken.runtime import Runtime
-from unshaken.training.clock import Clock
-from unshaken.training.parts.perturbation import small_loss
-from unshaken.training.presets import PRESETS
 
 # Forward and backward passes per image, late in a run, for a network with BatchNorm.
 PASSES = {

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from toys import patterns, tiny_cnn
 
 import unshaken
-from unshaken.training.presets import PRESETS
+from unshaken.methods.presets import PRESETS
 
 EPOCHS, BATCHES, IMAGES = 8, 3, 150
 BATCH_SIZE = 66  # more than one group of the nuclear norm, and a short last batch

@@ -10,7 +10,7 @@ from torch import nn
 from toys import Around, patterns
 
 import unshaken
-from unshaken.evaluation import pace
+from unshaken.evaluation import batching
 
 EPS = 26 / 255  # whole grey levels, so that rounding pixels takes nothing from the attacker
 
@@ -210,13 +210,13 @@ def test_shuffled_labels_are_suspected(victim):
     assert "order of the labels" in result.findings[0]
 
 
-@pytest.mark.parametrize("on", [pace.ON_CPU, pace.ON_GPU], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("on", [batching.ON_CPU, batching.ON_GPU], ids=["cpu", "gpu"])
 @pytest.mark.parametrize(
     "squash", [nn.Sigmoid(), torch.special.expit, nn.Tanh()], ids=["sigmoid", "expit", "tanh"]
 )
 def test_steep_hidden_units_do_not_hide_a_linear_models_weakness(squash, on, monkeypatch):
     """A rising function of each logit keeps every prediction, so the answer has a closed form."""
-    monkeypatch.setitem(pace.PACES, "cpu", on)
+    monkeypatch.setitem(batching.BY_DEVICE, "cpu", on)
     (images, labels), (pictures, order) = patterns(200, seed=1, noise=0.25), patterns(10, noise=0)
     weights = (pictures[order.argsort()] - pictures.mean(0)).flatten(1)
     scoring, mixing = nn.Linear(192, 10), nn.Linear(10, 10, bias=False)

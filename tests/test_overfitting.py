@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from toys import patterns, same_weights, tiny_cnn, untimed
 
 import unshaken
+from unshaken.methods.parts import Guard, Selection
 from unshaken.training import loop
-from unshaken.training.parts import Guard, Selection
 from unshaken.training.validation import Best, Score
 
 SHAPE = (3, 32, 32)

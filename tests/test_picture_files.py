@@ -16,9 +16,9 @@ from toys import patterns, same_weights, save_folder, tiny_cnn
 
 import unshaken
 from unshaken import InputError
-from unshaken.data import Framing, decoding, loaded, open_data, pictures
+from unshaken.data import Resize, decoding, open_data, pictures, read_files
+from unshaken.distributed import SINGLE_PROCESS
 from unshaken.progress import Display
-from unshaken.runtime import ALONE
 from unshaken.training import batches
 
 RGB = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
@@ -26,8 +26,10 @@ GREY = np.repeat(RGB[..., :1], 3, 2)
 QUICK = {"eps": 0.03, "epochs": 3, "batch_size": 16, "progress": False}
 
 
-def read(data, framing=None, split="all"):
-    return loaded(open_data(data).framed(framing).first_of(split), Display(False), ALONE)
+def read(data, resize=None, split="all"):
+    return read_files(
+        open_data(data).resized(resize).first_of(split), Display(False), SINGLE_PROCESS
+    )
 
 
 def turned(path):
@@ -72,7 +74,7 @@ def half_transparent(path):
 def test_a_picture_reads_as_a_viewer_shows_it(name, save, expected):
     Path("data/cat").mkdir(parents=True)
     save(Path("data/cat", name))
-    images = read("data", Framing(size=(12, 20), channels=3))
+    images = read("data", Resize(size=(12, 20), channels=3))
     assert np.array_equal(images.tensor()[0].permute(1, 2, 0), expected)
     assert open_data("data").testing().shape[1:] == (12, 20)
 
@@ -81,9 +83,9 @@ def test_a_picture_reads_as_a_viewer_shows_it(name, save, expected):
 def test_framing_is_torchvisions_resize_and_centre_crop(height, width, kept):
     picture = Image.fromarray(RGB).resize((width, height), Image.Resampling.BICUBIC)
     steps = v2.Compose([v2.Resize(int(19 / kept)), v2.CenterCrop(19), v2.PILToTensor()])
-    framing = Framing(size=19, kept=kept)
-    from_array = framing.batch(v2.functional.pil_to_tensor(picture)[None])[0]
-    for ours in framing.picture(picture), from_array:
+    resize = Resize(size=19, kept=kept)
+    from_array = resize.batch(v2.functional.pil_to_tensor(picture)[None])[0]
+    for ours in resize.picture(picture), from_array:
         assert (ours.int() - steps(picture)).abs().max() <= 1
 
 
@@ -154,7 +156,7 @@ def test_val_is_the_test_set_of_a_folder_without_one_and_a_rare_class_trains():
     save_folder("data/val", *patterns(20, 2, seed=1), ["a", "b"])
     shutil.copy(next(Path("data/train/a").iterdir()), "data/val/a/copy.png")
     unshaken.train(data="data", out="run", **QUICK)
-    assert unshaken.runs.RunFolder("run").facts().sizes == {"train": 55, "val": 6}
+    assert unshaken.runs.RunFolder("run").info().sizes == {"train": 55, "val": 6}
     result = unshaken.evaluate("run", suite="quick")
     assert "Not a test set: 1 of these 21" in " ".join(result.findings)
     assert result.clean_accuracy == 1 and all("val" in file for file in result.data["files"])
@@ -192,7 +194,7 @@ def test_a_run_is_the_same_resident_spooled_or_decoded_each_epoch(method, monkey
     options = {"method": method, "augment": "crop-flip", **QUICK}
     resident = unshaken.train(tiny_cnn(3), "data", **options).model
     monkeypatch.setattr(batches, "RESIDENT_BYTES", 0)
-    monkeypatch.setattr("unshaken.data.spool.IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr("unshaken.data.image_buffer.IN_MEMORY_BYTES", 100)
     assert same_weights(unshaken.train(tiny_cnn(3), "data", **options).model, resident)
     monkeypatch.setattr(pictures.shutil, "disk_usage", lambda _: type("Full", (), {"free": 0}))
     assert same_weights(unshaken.train(tiny_cnn(3), "data", **options).model, resident)

@@ -20,7 +20,7 @@ from toys import Around, patterns, same_weights, save_folder, tiny_cnn
 
 import unshaken
 from unshaken import InputError
-from unshaken.models import Design, Intake
+from unshaken.models import ModelSpec, Preprocessing
 
 QUICK = {"eps": 0.02, "epochs": 2, "progress": False}
 
@@ -121,10 +121,10 @@ def test_a_transformer_trains_and_reopens_in_a_new_process_without_its_source(ti
 
 
 def test_a_stored_blueprint_cannot_ask_for_code(tiny_vit):
-    blueprint = Design("hf:vit").card.blueprint
+    blueprint = ModelSpec("hf:vit").card.blueprint
     blueprint |= {"_attn_implementation": "someone/kernel", "attn_implementation": "someone/kernel"}
-    design = Design("hf:vit.untrained", mean=0, std=1, blueprint=blueprint)
-    assert design.for_training((3, 8, 8), 2).network.config._attn_implementation in (
+    spec = ModelSpec("hf:vit.untrained", mean=0, std=1, blueprint=blueprint)
+    assert spec.for_training((3, 8, 8), 2).network.config._attn_implementation in (
         "sdpa",
         "eager",
     )
@@ -213,18 +213,20 @@ def test_torchvision_takes_its_preprocessing_and_a_weights_file(monkeypatch):
     monkeypatch.setattr(
         torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: original.state_dict()
     )
-    design, images = Design("torchvision:squeezenet1_1"), torch.rand(2, 3, 32, 32)
+    spec, images = ModelSpec("torchvision:squeezenet1_1"), torch.rand(2, 3, 32, 32)
     standardised = torchvision.transforms.functional.normalize(
-        images, design.card.mean, design.card.std
+        images, spec.card.mean, spec.card.std
     )
-    assert_close(design.as_saved((3, 32, 32))(images), original(standardised))
-    assert (design.intake.framing.kept, design.intake.class_names[310]) == (0.875, "ant")
-    tuned = design.for_training((3, 32, 32), 7).network
+    assert_close(spec.as_saved((3, 32, 32))(images), original(standardised))
+    assert (spec.preprocessing.resize.kept, spec.preprocessing.class_names[310]) == (0.875, "ant")
+    tuned = spec.for_training((3, 32, 32), 7).network
     assert same_weights(tuned.features, original.features)
     torch.save(tuned.state_dict(), "seven.pt")
-    mine = Design("torchvision:squeezenet1_1", "seven.pt")
+    mine = ModelSpec("torchvision:squeezenet1_1", "seven.pt")
     assert same_weights(mine.as_saved((3, 32, 32)).network, tuned)
-    assert mine.saved_intake(7) == design.intake.but(class_names=None) != Intake()
+    assert (
+        mine.saved_preprocessing(7) == spec.preprocessing.but(class_names=None) != Preprocessing()
+    )
 
 
 @pytest.mark.parametrize(
@@ -254,7 +256,7 @@ def test_a_bad_name_is_explained(name, message):
 )
 def test_weights_load_however_they_were_wrapped(save):
     save(tiny_cnn(seed=1).state_dict())
-    assert same_weights(Design(tiny_cnn(seed=2), "w").as_saved((3, 8, 8)), tiny_cnn(seed=1))
+    assert same_weights(ModelSpec(tiny_cnn(seed=2), "w").as_saved((3, 8, 8)), tiny_cnn(seed=1))
 
 
 class Trap(nn.Module):

@@ -17,8 +17,8 @@ from toys import Around, patterns, same_weights, tiny_cnn, untimed
 
 import unshaken
 from unshaken import InputError, Interrupted, TrainingError
+from unshaken.methods.presets import PRESETS
 from unshaken.runs import RunFolder, files
-from unshaken.training.presets import PRESETS
 
 DATA = patterns(70, noise=0.3)
 STORED = Path(__file__).parent / "stored"

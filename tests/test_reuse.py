@@ -13,10 +13,10 @@ from toys import Around, patterns, same_weights, tiny_cnn
 
 import unshaken
 from unshaken import InputError
+from unshaken.methods.presets import PRESETS
 from unshaken.models.weights import read_weights
 from unshaken.runs import RunFolder, files
-from unshaken.studies import agenda
-from unshaken.training.presets import PRESETS
+from unshaken.studies import study_plan
 
 DATA = patterns(60, 3)
 QUICK = {"eps": 0.01, "epochs": 3, "batch_size": 20, "progress": False}
@@ -133,7 +133,7 @@ def test_a_study_trains_again_when_anything_behind_a_row_changes(npz, monkeypatc
     assert {len(each.tensors["1.bias"]) for each in models} == {2, 6, 12}
     monkeypatch.setitem(PRESETS, "fast", PRESETS["fast"].but(lr=0.02))
     assert runs_after() == 4
-    monkeypatch.setattr(agenda, "__version__", "99")
+    monkeypatch.setattr(study_plan, "__version__", "99")
     assert runs_after() == runs_after() == 5
 
 

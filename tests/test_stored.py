@@ -8,9 +8,9 @@ import pytest
 from toys import patterns, tiny_cnn
 
 import unshaken
-from unshaken.evaluation.candidate import Candidate
 from unshaken.runs import RunFolder
 from unshaken.runs.config import FORMAT
+from unshaken.runs.loaded_model import LoadedModel
 
 STORED = Path(__file__).parent / "stored"
 FORMATS = (1, 2)
@@ -45,8 +45,8 @@ def test_an_unfinished_run_resumes(version):
 @pytest.mark.parametrize("limit", [None, 5])
 def test_a_run_still_knows_its_training_images(version, limit):
     shutil.copytree(STORED / f"format-{version}/unfinished", "run")
-    candidate = Candidate("run", network=tiny_cnn())
-    result = unshaken.evaluate(candidate, patterns(200), suite="fgsm", limit=limit)
+    loaded = LoadedModel("run", network=tiny_cnn())
+    result = unshaken.evaluate(loaded, patterns(200), suite="fgsm", limit=limit)
     assert f"Not a test set: {limit or 200} of" in " ".join(result.findings)
 
 

@@ -14,9 +14,9 @@ from toys import patterns
 
 import unshaken
 from unshaken import InputError, studies
-from unshaken.studies.agenda import Agenda, Choices
+from unshaken.methods.clock import Clock
 from unshaken.studies.format import read_study
-from unshaken.training.clock import Clock
+from unshaken.studies.study_plan import Choices, StudyPlan
 from unshaken.training.defaults import method_of
 
 OWN = """
@@ -34,7 +34,7 @@ figures: [{title: Loss, metrics: [loss]}, {title: Across, columns: [Clean, Robus
 
 
 @pytest.fixture(scope="module")
-def workshop(tmp_path_factory):
+def runner(tmp_path_factory):
     """One folder for all the papers' studies, which then share their runs."""
     folder = tmp_path_factory.mktemp("studies")
     (x_train, y_train), (x_test, y_test) = (patterns(n, shape=(3, 9, 9), seed=n) for n in (60, 16))
@@ -49,7 +49,7 @@ def own(npz):
 
 
 def method_in(study, table, row):
-    sections = Agenda(read_study(study), Choices(only=[table, row], seeds=1)).sections
+    sections = StudyPlan(read_study(study), Choices(only=[table, row], seeds=1)).sections
     config = next(sections[0].measurements()).run.config
     return config, method_of(config, None)
 
@@ -62,9 +62,9 @@ def at_epoch(schedule, epoch, epochs):
 
 @pytest.mark.xdist_group("studies")
 @pytest.mark.parametrize("name", studies.summaries())
-def test_every_study_runs_at_a_tiny_scale(name, workshop):
-    options = {"scale": 1e-4, "seeds": 1, "suite": "quick", "data": {"*": workshop / "tiny.npz"}}
-    outcome = unshaken.reproduce(name, out=workshop, **options, progress=False)
+def test_every_study_runs_at_a_tiny_scale(name, runner):
+    options = {"scale": 1e-4, "seeds": 1, "suite": "quick", "data": {"*": runner / "tiny.npz"}}
+    outcome = unshaken.reproduce(name, out=runner, **options, progress=False)
     assert outcome.failures == {} and all(cell["mean"] is not None for cell in outcome.cells)
     assert [Path(file).suffix for file in outcome.files] == [".html", ".md", ".tex", ".csv"]
     for file in outcome.files:
@@ -147,7 +147,7 @@ def test_an_interrupted_study_continues_and_a_failed_cell_spares_the_rest(
 
 
 def test_work_that_another_machine_holds_is_left_until_last_and_then_taken_over(own):
-    first, second = Agenda(read_study("own.yaml"), Choices(seeds=1)).trainings
+    first, second = StudyPlan(read_study("own.yaml"), Choices(seeds=1)).trainings
     Path("out/.locks").mkdir(parents=True)
     held, order = threading.Event(), []
 
@@ -212,7 +212,7 @@ def test_rows_that_differ_in_any_way_get_runs_of_their_own(own):
         "  small: {micro_batch_size: 8}\n  same: {checkpoint_minutes: 1}\n  wide: {like: wrn-gat}"
     )
     Path("own.yaml").write_text(f"settings: {{data: toy.npz, eps: 0.1, epochs: 2}}\nrows:\n{rows}")
-    *others, wide = Agenda(read_study("own.yaml"), Choices()).trainings
+    *others, wide = StudyPlan(read_study("own.yaml"), Choices()).trainings
     assert len(others) == 7 and (wide.config.method, wide.config.epochs) == ("gat", 2)
 
 

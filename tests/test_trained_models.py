@@ -16,7 +16,7 @@ from toys import Around, codes, patterns, save_folder, tiny_cnn
 import unshaken
 from unshaken.data import Images, open_data
 from unshaken.data.mirroring import mirroring_is_safe
-from unshaken.models import Design, Standardised
+from unshaken.models import ModelSpec, Standardised
 from unshaken.models.calibration import fit_temperature
 
 DATA, NAMES = patterns(90, 3), ["ant", "bee", "cat"]
@@ -102,7 +102,7 @@ def test_reversed_channels_survive_weights_and_exports():
     assert_close(model(images), expected)
     path = unshaken.export(model, "m.safetensors", image_size=8)
     assert notes_of(path)["preprocessing"]["bgr"] is True
-    assert_close(Design(tiny_cnn(3, seed=1), path).as_saved((3, 8, 8)).eval()(images), expected)
+    assert_close(ModelSpec(tiny_cnn(3, seed=1), path).as_saved((3, 8, 8)).eval()(images), expected)
     run = unshaken.train(model, DATA, **QUICK, out="run")
     assert_close(unshaken.load("run", model=tiny_cnn(3))(images), run.model(images))
 
@@ -142,7 +142,9 @@ def test_the_default_methods_confidence_matches_its_accuracy_in_every_form(head)
 
     loaded = unshaken.load("run", model=network)
     program = torch.export.load(unshaken.export(loaded, "m.pt2")).module()
-    weights = Design(network, unshaken.export(loaded, "m.safetensors")).as_saved((3, 8, 8)).eval()
+    weights = (
+        ModelSpec(network, unshaken.export(loaded, "m.safetensors")).as_saved((3, 8, 8)).eval()
+    )
     for model in loaded, program, weights:
         assert_close(model(images).softmax(1), expected)
     save_folder("new", images[:1], labels[:1])

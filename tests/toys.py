@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from unshaken.training.presets import PRESETS
+from unshaken.methods.presets import PRESETS
 
 
 def patterns(count, classes=10, shape=(3, 8, 8), seed=0, noise=0.15):

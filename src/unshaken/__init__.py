@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Any
 from unshaken.errors import InputError, Interrupted, TrainingError
 
 if TYPE_CHECKING:
-    from unshaken.delivery import attack_pictures, export, predict
+    from unshaken.deployment import attack_pictures, export, predict
     from unshaken.evaluation.api import attack, evaluate
     from unshaken.evaluation.masking import masking_curves
     from unshaken.evaluation.result import Evaluation
+    from unshaken.methods import parts
+    from unshaken.methods.method import Method
+    from unshaken.methods.presets import method
     from unshaken.models import Standardise
     from unshaken.reports import report
     from unshaken.runs import load
     from unshaken.studies import reproduce
     from unshaken.threat import Threat
-    from unshaken.training import parts
     from unshaken.training.api import resume, train
+    from unshaken.training.callbacks import Epoch
     from unshaken.training.loop import Run
-    from unshaken.training.method import Method
-    from unshaken.training.presets import method
     from unshaken.training.trainer import Trainer
-    from unshaken.training.watching import Epoch
 
 __version__ = "0.3.0"
 
@@ -52,22 +52,22 @@ __all__ = [
 
 # Imported on first use, so that `unshaken --help` need not wait for PyTorch.
 _HOMES = {
-    "Epoch": "training.watching",
+    "Epoch": "training.callbacks",
     "Evaluation": "evaluation.result",
-    "Method": "training.method",
+    "Method": "methods.method",
     "Run": "training.loop",
     "Standardise": "models",
     "Threat": "threat",
     "Trainer": "training.trainer",
     "attack": "evaluation.api",
-    "attack_pictures": "delivery",
+    "attack_pictures": "deployment",
     "evaluate": "evaluation.api",
-    "export": "delivery",
+    "export": "deployment",
     "load": "runs",
     "masking_curves": "evaluation.masking",
-    "method": "training.presets",
-    "parts": "training",
-    "predict": "delivery",
+    "method": "methods.presets",
+    "parts": "methods",
+    "predict": "deployment",
     "report": "reports",
     "reproduce": "studies",
     "resume": "training.api",

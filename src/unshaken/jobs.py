@@ -10,26 +10,26 @@ from torch import nn
 
 from unshaken import attacks, models
 from unshaken.data import NAMED_DATA
+from unshaken.distributed import join_world
 from unshaken.errors import Interrupted, choose
 from unshaken.evaluation import suites
 from unshaken.evaluation.api import evaluate
-from unshaken.evaluation.candidate import Candidate
 from unshaken.evaluation.result import Evaluation
 from unshaken.evaluation.store import VERDICT, save_verdict
+from unshaken.methods import presets
 from unshaken.models.class_order import ORDERS
-from unshaken.models.design import is_pretrained
+from unshaken.models.spec import is_pretrained
 from unshaken.progress import Display
 from unshaken.reports import REPORT, report
 from unshaken.runs import Config, RunFolder, files, read_config
 from unshaken.runs.config import read_yaml
-from unshaken.runtime import join_team
+from unshaken.runs.loaded_model import LoadedModel
 from unshaken.runtime.hardware import on_this_machine
 from unshaken.runtime.signals import stopping_at_signals
-from unshaken.training import presets
 from unshaken.training.api import resume, train_from
 from unshaken.training.checkpoints import how_to_continue
-from unshaken.training.claiming import Claim
 from unshaken.training.defaults import FLAT
+from unshaken.training.output_folder import OutputFolder
 from unshaken.training.plan import Objects
 
 
@@ -43,9 +43,9 @@ def train_and_judge(
     config = Config(**values)
     suites.entries(config.suite)
     folder = Path(str(out)).expanduser() if out else _usual_folder(config)
-    claim = Claim(folder, numbered=not out, last_file=REPORT)
+    output = OutputFolder(folder, numbered=not out, last_file=REPORT)
     objects = Objects(trust=flags.get("trust", False), verdict_follows=True)
-    run = train_from(config, claim, objects, join_team(), display.shown)
+    run = train_from(config, output, objects, join_world(), display.shown)
     assert run.folder is not None
     return _judge_run(run.folder, run.model, config.device, display)
 
@@ -55,17 +55,17 @@ def resume_and_judge(folder: Path, flags: Mapping[str, Any], display: Display) -
     return _judge_run(folder, run.model, flags.get("device", "auto"), display, flags.get("data"))
 
 
-def judge(candidate: Candidate, display: Display, **options: Any) -> Evaluation:
+def judge(loaded: LoadedModel, display: Display, **options: Any) -> Evaluation:
     """Evaluate any model. A finished run that has no verdict yet keeps its standard one."""
-    result = evaluate(candidate, **options, progress=display.shown)
-    plain = Candidate(candidate.model, network=candidate.network, trust=candidate.trust)
+    result = evaluate(loaded, **options, progress=display.shown)
+    plain = LoadedModel(loaded.model, network=loaded.network, trust=loaded.trust)
     if "out" in options:
-        display.say(f"Report: {join_team().led(lambda: report(options['out']))}")
+        display.say(f"Report: {join_world().on_leader(lambda: report(options['out']))}")
     elif (
-        (run := candidate.run)
-        and candidate == plain
+        (run := loaded.run)
+        and loaded == plain
         and options.keys() <= {"device"}
-        and run.facts().hashes.get("test") in (None, result.data["sha256"])
+        and run.info().hashes.get("test") in (None, result.data["sha256"])
     ):
         _keep_first_verdict(result, run, display)
     return result
@@ -124,12 +124,12 @@ def _usual_folder(config: Config) -> Path:
 def _judge_run(
     folder: Path, network: nn.Module, device: str, display: Display, moved: str | None = None
 ) -> Evaluation:
-    run, team = RunFolder(folder), join_team()
+    run, world = RunFolder(folder), join_world()
     config = run.config()
     try:
         with stopping_at_signals():
             result = evaluate(
-                Candidate(folder, network=network, moved_data=moved, same_test_images=True),
+                LoadedModel(folder, network=network, moved_data=moved, same_test_images=True),
                 suite=config.suite,
                 seed=config.seed,
                 batch_size=config.micro_batch_size,
@@ -137,7 +137,7 @@ def _judge_run(
                 progress=display.shown,
             )
     except Interrupted as stop:
-        way_on = how_to_continue(run.path, config, team)
+        way_on = how_to_continue(run.path, config, world)
         raise Interrupted(
             f"Stopped after training, which is saved. {way_on}", stop.signal
         ) from None
@@ -148,10 +148,10 @@ def _judge_run(
 def _keep_first_verdict(result: Evaluation, run: RunFolder, display: Display) -> None:
     def keep() -> None:
         kept = (run.path / VERDICT).exists() and (run.path / REPORT).exists()
-        if not kept and run.facts().finished and os.access(run.path, os.W_OK):
+        if not kept and run.info().finished and os.access(run.path, os.W_OK):
             with files.claimed(run.path):
                 if not (run.path / VERDICT).exists():
                     save_verdict(result, run.path)
                 display.say(f"Report: {report(run.path)}")
 
-    join_team().led(keep)
+    join_world().on_leader(keep)

@@ -34,6 +34,11 @@ def findings(values: Stored) -> Stored:
     return values
 
 
+def preprocessing(values: Stored) -> Stored:
+    """For run.json, and for the attribute of a model that a user has pickled."""
+    return {"resize" if key == "framing" else key: value for key, value in values.items()}
+
+
 def seen_splits(saved: Stored, hashes: dict[str, str]) -> list[str]:
     """The digests that stand in for the fingerprints that format 1 lacks."""
     return [hashes[key] for key in ("data", "val") if key == "data" or saved["select_on"] == "val"]

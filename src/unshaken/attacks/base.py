@@ -7,8 +7,8 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor
 
+from unshaken.attacks.best_point import BestPoint
 from unshaken.attacks.gradient import Model
-from unshaken.attacks.scout import Scout
 from unshaken.settings import Count, Settings
 from unshaken.threat import Region, Threat, parse_eps
 
@@ -28,14 +28,14 @@ class Attack(Settings):
         points = first(model, threat.around(images), labels)
         if not others:
             return points
-        scout = Scout(model, images, labels)
-        scout.look(points)
+        best_point = BestPoint(model, images, labels)
+        best_point.query(points)
         for attempt in others:
-            if (rows := ~scout.broken).any():
+            if (rows := ~best_point.broken).any():
                 points = images.clone()
                 points[rows] = attempt(model, threat.around(images[rows]), labels[rows])
-                scout.look(points)
-        return scout.points
+                best_point.query(points)
+        return best_point.points
 
     def attempts(self) -> Iterator[Attempt]:
         yield self.once

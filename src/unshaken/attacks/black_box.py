@@ -9,8 +9,8 @@ from torch import Tensor
 from unshaken import losses
 from unshaken.attacks import rules, square
 from unshaken.attacks.base import Attack, PixelSize, constant
+from unshaken.attacks.best_point import BestPoint
 from unshaken.attacks.gradient import Model, ascend
-from unshaken.attacks.scout import Scout
 from unshaken.attacks.white_box import Fgsm, Pgd
 from unshaken.settings import Count, Positive
 from unshaken.threat import Region, per_image
@@ -22,10 +22,10 @@ class Square(Attack):
     steps: Count = 5000
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
-        scout = Scout(model, region.centre, labels)
-        scout.look(square.start(region))
-        square.search(scout, region, square.shrinking_sides(region, self.steps))
-        return scout.points
+        best_point = BestPoint(model, region.centre, labels)
+        best_point.query(square.start(region))
+        square.search(best_point, region, square.shrinking_sides(region, self.steps))
+        return best_point.points
 
 
 class Spsa(Attack):
@@ -37,17 +37,17 @@ class Spsa(Attack):
     lr: PixelSize = 0.01
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
-        scout = Scout(model, region.centre, labels)
+        best_point = BestPoint(model, region.centre, labels)
 
         def slope(points: Tensor, _: int) -> tuple[Tensor, Tensor]:
-            values = -losses.margin(scout.look(points), labels)
+            values = -losses.margin(best_point.query(points), labels)
             gradient = torch.zeros_like(points)
-            if (rows := ~scout.broken).any():
+            if (rows := ~best_point.broken).any():
                 gradient[rows] = self.estimate(model, points[rows], labels[rows])
             return values, gradient
 
-        scout.look(ascend(slope, rules.adam(region, self.lr), region.centre, self.steps))
-        return scout.points
+        best_point.query(ascend(slope, rules.adam(region, self.lr), region.centre, self.steps))
+        return best_point.points
 
     def estimate(self, model: Model, points: Tensor, labels: Tensor) -> Tensor:
         """The gradient of the negative margin."""

@@ -8,7 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from unshaken.attacks.scout import Scout
+from unshaken.attacks.best_point import BestPoint
 from unshaken.threat import Region
 
 FIRST_AREA = 0.8  # of the image
@@ -37,13 +37,13 @@ def start(region: Region) -> Tensor:
     return region.stretch(images + change)
 
 
-def search(scout: Scout, region: Region, sides: Iterable[int]) -> None:
+def search(best_point: BestPoint, region: Region, sides: Iterable[int]) -> None:
     """One query for each of `sides`, going on from the scout's closest points."""
     propose = _repaint if region.threat.norm == "linf" else _move_mass
     for side in sides:
-        if scout.broken.all():
+        if best_point.broken.all():
             return
-        scout.look(propose(scout.points, region, side))
+        best_point.query(propose(best_point.points, region, side))
 
 
 def _window(images: Tensor, side: int) -> tuple[slice, ...]:

@@ -11,10 +11,10 @@ from torch import Tensor
 from unshaken import losses
 from unshaken.attacks import rules
 from unshaken.attacks.base import Attack, Attempt, PixelSize, constant
+from unshaken.attacks.best_point import BestPoint
 from unshaken.attacks.blur import blurred
 from unshaken.attacks.gradient import Model, Objective, Rule, ascend, backprop, default_step_size
-from unshaken.attacks.scout import Scout
-from unshaken.settings import Count, NonNegative, Number, Positive, Share, Whole
+from unshaken.settings import Count, NonNegative, Number, Positive, Proportion, Whole
 from unshaken.threat import Region
 
 
@@ -86,11 +86,11 @@ class Gama(Attack):
 
     steps: Count = 100
     weight: NonNegative = 50.0
-    fade: Annotated[Share, Field(gt=0)] = 0.25
+    fade: Annotated[Proportion, Field(gt=0)] = 0.25
     """The share of the steps over which the guidance falls to zero."""
     size: Positive = 2.0
     """Of the first steps, in budgets."""
-    drops: tuple[Share, ...] = (0.6, 0.85)
+    drops: tuple[Proportion, ...] = (0.6, 0.85)
     reference: Literal["start", "clean"] = "start"
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ class Gama(Attack):
 class GamaFw(Gama):
     """GAMA with Frank-Wolfe steps."""
 
-    size: Annotated[Share, Field(gt=0)] = 0.5
+    size: Annotated[Proportion, Field(gt=0)] = 0.5
 
     def rule(self, region: Region) -> Rule:
         return rules.frank_wolfe(region, _dropping(self.size, 5, self.drops, self.steps))
@@ -168,7 +168,9 @@ class Apgd(Attack):
                 return losses.cross_entropy(logits, labels)
             return losses.logit_ratio(logits, labels, targets)
 
-        scout = Scout(model, region.centre, labels)
+        best_point = BestPoint(model, region.centre, labels)
         rule = rules.SelfTuning(region, self.steps)
-        scout.look(ascend(backprop(scout, objective), rule, region.uniform(), self.steps))
-        return scout.points
+        best_point.query(
+            ascend(backprop(best_point, objective), rule, region.uniform(), self.steps)
+        )
+        return best_point.points

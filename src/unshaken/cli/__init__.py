@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from unshaken import __version__
-from unshaken.cli import delivery, evaluation, results, training
+from unshaken.cli import deployment, evaluation, results, training
 from unshaken.cli.options import BAD_INPUT, FAILED, AsJson
 from unshaken.errors import InputError, TrainingError
 
@@ -23,9 +23,9 @@ app.command()(training.resume)
 app.command("eval")(evaluation.evaluate)
 app.command()(results.report)
 app.command()(results.reproduce)
-app.command()(delivery.export)
-app.command()(delivery.predict)
-app.command()(delivery.attack)
+app.command()(deployment.export)
+app.command()(deployment.predict)
+app.command()(deployment.attack)
 
 
 def _show_version(wanted: bool) -> None:

@@ -13,7 +13,7 @@ from unshaken.cli.options import Number, Text, Whole
 from unshaken.errors import InputError
 
 if TYPE_CHECKING:
-    from unshaken.evaluation.candidate import Candidate
+    from unshaken.runs.loaded_model import LoadedModel
 
 OF_MASKING = {"data", "eps", "norm", "limit", "seed", "device", "image_size", "labels"}
 FLOORS = ("require", "require_clean", "require_class", "require_lower")
@@ -70,7 +70,7 @@ def evaluate(
     with o.working(context) as display:
         from unshaken import attacks, jobs
 
-        options = o.given(context, *o.OF_CANDIDATE, "masking", "attack")
+        options = o.given(context, *o.OF_MODEL, "masking", "attack")
         if eps is not None:
             options["eps"] = _budgets(eps)
         if labels is not None:
@@ -78,9 +78,9 @@ def evaluate(
         if suite or attack:
             options["suite"] = [*(suite or ()), *map(attacks.from_text, attack or ())]
         if masking:
-            return _show_masking(o.candidate(context), options, as_json)
+            return _show_masking(o.loaded(context), options, as_json)
         floors = [options.pop(name, None) for name in FLOORS]
-        result = jobs.judge(o.candidate(context), display, **options)
+        result = jobs.judge(o.loaded(context), display, **options)
     o.show(result, as_json)
     if any(floor is not None for floor in floors) and (reasons := result.unmet(*floors)):
         print("\n".join(map(o.plain, reasons)), file=sys.stderr)
@@ -95,11 +95,11 @@ def _budgets(text: str) -> list[str]:
     return parts
 
 
-def _show_masking(candidate: "Candidate", options: dict[str, Any], as_json: bool) -> None:
+def _show_masking(loaded: "LoadedModel", options: dict[str, Any], as_json: bool) -> None:
     from unshaken.evaluation.masking import masking_curves
 
     if extra := options.keys() - OF_MASKING:
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in sorted(extra))
         raise InputError(f"--masking gives no verdict, so leave out {flags}.")
-    curves = masking_curves(candidate, **options)
+    curves = masking_curves(loaded, **options)
     o.say(json.dumps(asdict(curves)) if as_json else str(curves))

@@ -14,9 +14,9 @@ from typer import Argument, Option
 from unshaken.errors import Interrupted
 
 if TYPE_CHECKING:
-    from unshaken.evaluation.candidate import Candidate
     from unshaken.evaluation.result import Evaluation
     from unshaken.progress import Display
+    from unshaken.runs.loaded_model import LoadedModel
 
 FAILED, BAD_INPUT, BELOW_REQUIREMENT = 1, 2, 3
 
@@ -47,7 +47,7 @@ OwnNetwork = Annotated[Text, Option(help="FILE.py:CALLABLE, for a run of your ow
 Which = Annotated[str, Option(help="The run's best or last weights.")]
 Live = Annotated[bool, Option("--live", help="The run's weights before averaging.")]
 
-OF_CANDIDATE = ("target", "weights", "model", "which", "live", "activation", "mean", "std", "trust")
+OF_MODEL = ("target", "weights", "model", "which", "live", "activation", "mean", "std", "trust")
 
 
 def given(context: typer.Context, *apart_from: str) -> dict[str, Any]:
@@ -60,26 +60,26 @@ def given(context: typer.Context, *apart_from: str) -> dict[str, Any]:
     }
 
 
-def candidate(context: typer.Context) -> "Candidate":
-    from unshaken.evaluation.candidate import Candidate
+def loaded(context: typer.Context) -> "LoadedModel":
+    from unshaken.runs.loaded_model import LoadedModel
 
-    details = {key: value for key, value in given(context).items() if key in OF_CANDIDATE}
-    return Candidate(details.pop("target"), network=details.pop("model", None), **details)
+    details = {key: value for key, value in given(context).items() if key in OF_MODEL}
+    return LoadedModel(details.pop("target"), network=details.pop("model", None), **details)
 
 
 @contextmanager
 def working(context: typer.Context) -> Iterator["Display"]:
     """Start the team of processes, if any. A signal ends the command with its usual code."""
+    from unshaken.distributed import join_world
+    from unshaken.distributed.launch import launched
     from unshaken.progress import Display
-    from unshaken.runtime import join_team
-    from unshaken.runtime.launch import launched
-    from unshaken.runtime.memory import retune_allocator
+    from unshaken.runtime.allocator import retune_allocator
 
     retune_allocator()
     flags, leads = context.params, True
     try:
         with launched(flags.get("devices"), flags.get("device") or "auto", sys.argv[1:]):
-            leads = join_team().leads
+            leads = join_world().is_leader
             yield Display(leads and not flags.get("quiet"))
     except Interrupted as stop:
         if leads:

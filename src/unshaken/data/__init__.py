@@ -1,19 +1,19 @@
 """From names, files and Python objects to checked images."""
 
-from unshaken.data.framing import Framing, ImageSize
 from unshaken.data.images import Images, as_floats
 from unshaken.data.named import NAMED_DATA
 from unshaken.data.opening import open_data
-from unshaken.data.pictures import loaded
+from unshaken.data.picture_files import read_files
+from unshaken.data.resize import ImageSize, Resize
 from unshaken.data.source import Source
 
 __all__ = [
     "NAMED_DATA",
-    "Framing",
     "ImageSize",
     "Images",
+    "Resize",
     "Source",
     "as_floats",
-    "loaded",
     "open_data",
+    "read_files",
 ]

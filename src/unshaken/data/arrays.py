@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unshaken.data.image_buffer import ImageBuffer
 from unshaken.data.images import MAX_SIDE, Images, block_size
 from unshaken.data.labels import read_labels
-from unshaken.data.spool import Spool
 from unshaken.data.tensors import as_tensor
 from unshaken.errors import InputError
 
@@ -24,18 +24,18 @@ def from_arrays(pixels: Any, labels: Any) -> Images:
 
 def from_blocks(blocks: Iterable[Any], labels: Iterable[Any]) -> Images:
     """Images that arrive a block at a time, kept in bounded memory. `labels` is read last."""
-    spool = None
+    image_buffer = None
     for block in blocks:
-        pixels = read_pixels(block, offset=len(spool or ()))
+        pixels = read_pixels(block, offset=len(image_buffer or ()))
         pixels = pixels.float() if pixels.is_floating_point() else pixels
-        if spool is None:
-            spool = Spool(tuple(pixels.shape[1:]), pixels.dtype)
-        if (pixels.shape[1:], pixels.dtype) != (spool.shape[1:], spool.dtype):
-            raise mixed_images(len(spool))
-        spool.append(pixels)
-    if spool is None:
+        if image_buffer is None:
+            image_buffer = ImageBuffer(tuple(pixels.shape[1:]), pixels.dtype)
+        if (pixels.shape[1:], pixels.dtype) != (image_buffer.shape[1:], image_buffer.dtype):
+            raise mixed_images(len(image_buffer))
+        image_buffer.append(pixels)
+    if image_buffer is None:
         raise InputError("The data holds no images.")
-    return _paired(spool, *read_labels(np.concatenate(list(labels))))
+    return _paired(image_buffer, *read_labels(np.concatenate(list(labels))))
 
 
 def mixed_images(near: int) -> InputError:
@@ -66,7 +66,7 @@ def read_pixels(array: Any, single: bool = False, offset: int = 0) -> Tensor:
     return pixels
 
 
-def _paired(pixels: Tensor | Spool, labels: Tensor, names: tuple[str, ...] | None) -> Images:
+def _paired(pixels: Tensor | ImageBuffer, labels: Tensor, names: tuple[str, ...] | None) -> Images:
     if len(pixels) != len(labels):
         raise InputError(f"There are {len(pixels)} images but {len(labels)} labels. Pass one each.")
     return Images(pixels, labels, names)

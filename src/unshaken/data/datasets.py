@@ -22,22 +22,22 @@ from torch.utils.data import (
 
 from unshaken.data.arrays import from_blocks, mixed_images, read_pixels
 from unshaken.data.decoding import GREY_MODES, as_shown
-from unshaken.data.framing import Framing
 from unshaken.data.images import Images
 from unshaken.data.labels import tidy
+from unshaken.data.resize import Resize
 from unshaken.errors import InputError
 
 ITEMS_PER_BLOCK = 64
 CODED_MODES = ("P", "PA", "CMYK", "YCbCr", "1", "I;16")  # whose raw values are not what is shown
 
 
-def from_dataset(data: Dataset[Any] | DataLoader[Any], framing: Framing | None) -> Images:
+def from_dataset(data: Dataset[Any] | DataLoader[Any], resize: Resize | None) -> Images:
     labels, index = [], None
     if isinstance(data, DataLoader):
         data, index = _in_order(data)
 
     def blocks() -> Iterator[Any]:
-        for batch in data if isinstance(data, DataLoader) else _batches(data, framing):
+        for batch in data if isinstance(data, DataLoader) else _batches(data, resize):
             images, classes = _pair(batch)
             labels.append(np.asarray(classes.cpu() if torch.is_tensor(classes) else classes))
             yield images
@@ -112,17 +112,19 @@ def _items(dataset: Any) -> Iterator[Any]:
     return (dataset[position] for position in range(len(dataset)))
 
 
-def _batches(dataset: Dataset[Any], framing: Framing | None) -> Iterator[tuple[Any, Any]]:
+def _batches(dataset: Dataset[Any], resize: Resize | None) -> Iterator[tuple[Any, Any]]:
     items, read = _items(dataset), 0
     while block := [_pair(item) for item in islice(items, ITEMS_PER_BLOCK)]:
         images, labels = zip(*block, strict=True)
-        if framing and not read and not framing.channels and isinstance(images[0], Image.Image):
+        if resize and not read and not resize.channels and isinstance(images[0], Image.Image):
             grey = all(
                 getattr(_pair(item)[0], "mode", "") in GREY_MODES for item in _all(dataset, block)
             )
-            framing = framing.but(channels=1 if grey else 3)
-        if framing:  # one by one, since their sizes may differ
-            images = tuple(_framed(image, framing, read + at) for at, image in enumerate(images))
+            resize = resize.but(channels=1 if grey else 3)
+        if resize:  # one by one, since their sizes may differ
+            images = tuple(
+                _resized_image(image, resize, read + at) for at, image in enumerate(images)
+            )
         images = tuple(
             as_shown(x) if isinstance(x, Image.Image) and x.mode in CODED_MODES else x
             for x in images
@@ -139,13 +141,13 @@ def _all(dataset: Dataset[Any], first_block: list[Any]) -> Iterable[Any]:
     return first_block if isinstance(dataset, IterableDataset) else _items(dataset)
 
 
-def _framed(image: Any, framing: Framing, position: int) -> torch.Tensor:
+def _resized_image(image: Any, resize: Resize, position: int) -> torch.Tensor:
     if isinstance(image, Image.Image):
-        return framing.picture(as_shown(image))
+        return resize.picture(as_shown(image))
     pixels = read_pixels(
         (image if torch.is_tensor(image) else np.asarray(image))[None], offset=position
     )
-    return framing.batch(pixels)[0]
+    return resize.batch(pixels)[0]
 
 
 def _pair(item: Any) -> tuple[Any, Any]:

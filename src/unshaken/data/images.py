@@ -9,8 +9,8 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from unshaken.data.image_buffer import ImageBuffer
 from unshaken.data.sampling import in_proportion
-from unshaken.data.spool import Spool
 from unshaken.errors import InputError
 
 BLOCK_VALUES = 2**21  # pixels handled at once when going through a whole set
@@ -149,9 +149,9 @@ class Images:
         """As bytes, unless that would change a pixel."""
         if self.pixels.dtype == torch.uint8:
             return self
-        blocks: list[Tensor] | Spool = []
+        blocks: list[Tensor] | ImageBuffer = []
         if not isinstance(self.pixels, Tensor):
-            blocks = Spool(self.shape, torch.uint8)
+            blocks = ImageBuffer(self.shape, torch.uint8)
         for block in map(_as_bytes, self.blocks()):
             if block is None:
                 return self
@@ -167,7 +167,7 @@ class Images:
         digest = hashlib.sha256(repr(self.shape).encode() + self.labels.numpy().tobytes())
         if hashes := self.file_hashes:
             digest.update(b"".join(hashes))
-        for block in () if hashes else self._unframed().blocks():
+        for block in () if hashes else self._unresized().blocks():
             levels = _as_bytes(block)
             digest.update((as_floats(block) if levels is None else levels).cpu().numpy().tobytes())
         return digest.hexdigest()
@@ -180,10 +180,10 @@ class Images:
         """
         if isinstance(self.pixels, Files):
             return self.pixels.fingerprints()[self.positions]
-        forms = [self] if (unframed := self._unframed()) is self else [self, unframed]
+        forms = [self] if (unresized := self._unresized()) is self else [self, unresized]
         return torch.stack([_fingerprints(form.blocks()) for form in forms], 1)
 
-    def _unframed(self) -> "Images":
+    def _unresized(self) -> "Images":
         original = getattr(self.pixels, "original", None)
         return self if original is None else original.select(self.positions)
 

@@ -15,9 +15,9 @@ from filelock import FileLock
 from unshaken.data.arrays import from_arrays
 from unshaken.data.augment import FROM_FILES
 from unshaken.data.folders import Listing, list_folder
-from unshaken.data.framing import Framing
 from unshaken.data.images import Images
 from unshaken.data.npz import npz_splits
+from unshaken.data.resize import Resize
 from unshaken.data.source import Source
 from unshaken.errors import InputError, first_line, listing, require
 from unshaken.runtime.cache import cache_folder
@@ -132,7 +132,7 @@ def _imagenet(resize: int, size: int, subset: bool, name: str, folder: Path) -> 
         for split in found.splits.keys() & {"train", "val"}
     }
     source = Source.of_files(Listing(splits, found.classes), name, order)
-    return replace(source, own_framing=lambda _: Framing(size=size, channels=3, kept=size / resize))
+    return replace(source, own_resize=lambda _: Resize(size=size, channels=3, kept=size / resize))
 
 
 GREY, SMALL = (1, 28, 28), (3, 32, 32)

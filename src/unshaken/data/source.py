@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any, Self
 
 from unshaken.data.folders import Listing
-from unshaken.data.framing import Framing
 from unshaken.data.images import Images
 from unshaken.data.labels import numbered
-from unshaken.data.pictures import Pictures, usual_framing
+from unshaken.data.picture_files import Pictures, usual_resize
+from unshaken.data.resize import Resize
 from unshaken.errors import InputError
 from unshaken.threat import Threat
 
-Reader = Callable[[Framing | None], Images]
+Reader = Callable[[Resize | None], Images]
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Source:
     """What opens this data again from anywhere. Python objects have none."""
     usual: Mapping[str, Any] = field(default_factory=dict)
     """Settings that a named set comes with, by their keys in a config, and `mirror`."""
-    own_framing: Callable[[int | None], Framing] | None = None
+    own_resize: Callable[[int | None], Resize] | None = None
     """For picture files only: how to frame them for a model with this many channels."""
-    framing: Framing | None = None
+    resize: Resize | None = None
     numbered: bool = False
     """Its classes came with their numbers, so these hold where the names cannot be matched."""
     check_for_training: Callable[[], None] = lambda: None
@@ -37,16 +37,16 @@ class Source:
     def of_files(cls, listing: Listing, name: str, order: tuple[str, ...] | None = None) -> Self:
         """`order` numbers the classes, if not by their names."""
 
-        def read(split: str, framing: Framing | None) -> Images:
+        def read(split: str, resize: Resize | None) -> Images:
             paths, words = zip(*listing.splits[split], strict=True)
             labels, names = numbered(words, listing.classes, order)
-            assert framing is not None  # `first_of` finds one for files
-            return Images(Pictures(paths, framing), labels, names)
+            assert resize is not None  # `first_of` finds one for files
+            return Images(Pictures(paths, resize), labels, names)
 
         every = [path for split in sorted(listing.splits) for path, _ in listing.splits[split]]
-        own_framing = partial(usual_framing, every)
+        own_resize = partial(usual_resize, every)
         readers = {split: partial(read, split) for split in listing.splits}
-        return cls(readers, name, {}, own_framing, from_folders=listing.from_folders)
+        return cls(readers, name, {}, own_resize, from_folders=listing.from_folders)
 
     @classmethod
     def of_arrays(cls, splits: Mapping[str, Callable[[], Images]], name: str | None) -> Self:
@@ -57,8 +57,8 @@ class Source:
         """Without a test split of its own, the validation split is kept for the verdict."""
         return "test" in self.splits or "val" in self.splits
 
-    def framed(self, framing: Framing | None) -> Self:
-        return replace(self, framing=framing)
+    def resized(self, resize: Resize | None) -> Self:
+        return replace(self, resize=resize)
 
     def training(self) -> Images:
         self.check_for_training()
@@ -71,10 +71,10 @@ class Source:
     def first_of(self, *wanted: str) -> Images:
         for split in wanted:
             if split in self.splits:
-                if self.own_framing:
-                    return self.splits[split](self.framing or self.own_framing(None))
-                images = self.splits[split](self.framing)
-                return self.framing.lazily(images) if self.framing else images
+                if self.own_resize:
+                    return self.splits[split](self.resize or self.own_resize(None))
+                images = self.splits[split](self.resize)
+                return self.resize.lazily(images) if self.resize else images
         raise InputError(
             f"{self.name} has no training images. Add a train split, or x_train and y_train."
         )
@@ -88,5 +88,5 @@ class Source:
         return Threat.parse(self.usual["eps"] if eps is None else eps, norm)
 
 
-def _whole(read: Callable[[], Images], _: Framing | None) -> Images:
+def _whole(read: Callable[[], Images], _: Resize | None) -> Images:
     return read()

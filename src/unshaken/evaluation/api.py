@@ -13,27 +13,28 @@ from torch import Tensor, nn
 
 from unshaken import attacks, models
 from unshaken.attacks import AttackFunction, Spsa, Square, Transfer
-from unshaken.data.spool import Spool
+from unshaken.data.image_buffer import ImageBuffer
+from unshaken.distributed import join_world
 from unshaken.errors import InputError
-from unshaken.evaluation import findings, pictures, suites
-from unshaken.evaluation.candidate import Candidate, ModelName
+from unshaken.evaluation import findings, suites
+from unshaken.evaluation.png import check_channels, save_pictures
 from unshaken.evaluation.request import Options, Request, opened
 from unshaken.evaluation.result import Evaluation, Tally
-from unshaken.evaluation.sharing import outcomes
+from unshaken.evaluation.scheduling import outcomes
 from unshaken.evaluation.store import Store, save_verdict
-from unshaken.evaluation.subject import PROBE_IMAGES, Subject, examined
 from unshaken.evaluation.suites import SuiteEntry
+from unshaken.evaluation.target_model import PROBE_IMAGES, TargetModel, examined
 from unshaken.models.class_order import Order
 from unshaken.models.classes import Labels
 from unshaken.progress import Display
-from unshaken.runtime import join_team
+from unshaken.runs.loaded_model import LoadedModel, ModelName
 from unshaken.threat import parse_eps
 
 Budget = float | str
 
 
 def evaluate(
-    model: nn.Module | ModelName | Candidate,
+    model: nn.Module | ModelName | LoadedModel,
     data: Any = None,
     *,
     eps: Budget | Sequence[Budget] | None = None,
@@ -67,19 +68,19 @@ def evaluate(
     start, gradients_were_off = time.monotonic(), not torch.is_grad_enabled()
     sizes = {"limit": limit, "first": first, "batch_size": batch_size, "image_size": image_size}
     options = Options(seed=seed, device=str(device), labels=labels, progress=progress, **sizes)
-    candidate = Candidate.of(model, weights=weights, mean=mean, std=std, trust=trust or None)
-    entries, team = suites.entries(suite), join_team(distributed)
+    loaded = LoadedModel.of(model, weights=weights, mean=mean, std=std, trust=trust or None)
+    entries, world = suites.entries(suite), join_world(distributed)
     if png and out is None:
         raise InputError("PNG files need a folder to go to. Give out as well.")
     with ExitStack() as stack:
-        request, subject = stack.enter_context(opened(candidate, data, eps, norm, options, team))
+        request, target_model = stack.enter_context(opened(loaded, data, eps, norm, options, world))
         if png:
-            pictures.check_channels(request.images.shape)
+            check_channels(request.images.shape)
         entries = [_with_source(entry, request, stack) for entry in entries]
         stages = [suites.stage(entry) for entry in entries]
         suite_name = " + ".join(stage.name for stage in stages)
         hashes = {"model": models.digest(request.model), "data": request.images.digest()}
-        if any(theirs != hashes for theirs in team.collect(hashes)):
+        if any(theirs != hashes for theirs in world.all_gather(hashes)):
             raise InputError(
                 "The processes have different models or data. Give all the same, or pass "
                 "distributed=False to let each evaluate its own."
@@ -90,14 +91,14 @@ def evaluate(
             identity = {**hashes, "budget": budgets, "suite": suite_name, "seed": seed}
             sources = (entry.source.model for entry in entries if isinstance(entry, Transfer))
             identity["source model"] = [models.digest(source) for source in sources]
-            logits = subject.judge(request.batch(slice(PROBE_IMAGES))[0])[1]
-            team.led(lambda: stack.enter_context(store.evaluating(identity, logits)))
+            logits = target_model.judge(request.batch(slice(PROBE_IMAGES))[0])[1]
+            world.on_leader(lambda: stack.enter_context(store.evaluating(identity, logits)))
 
-        tally, overhead = Tally(request.images, request.threats, request.dtype), subject.passes
-        display = Display(progress and team.leads)
-        for outcome in outcomes(request, subject, stages, seed, store, team, display):
+        tally, overhead = Tally(request.images, request.threats, request.dtype), target_model.passes
+        display = Display(progress and world.is_leader)
+        for outcome in outcomes(request, target_model, stages, seed, store, world, display):
             tally.add(outcome)
-        tally.findings += [*subject.findings, *request.findings]
+        tally.findings += [*target_model.findings, *request.findings]
         if gradients_were_off:
             tally.findings.append(findings.NO_GRAD)
         if not any(stage.thorough for stage in stages):
@@ -105,19 +106,23 @@ def evaluate(
 
         def conclude() -> Evaluation:
             result = tally.result(
-                subject.classes,
+                target_model.classes,
                 suite=suite_name,
                 seed=seed,
                 passes=overhead + tally.passes,
                 seconds=time.monotonic() - start,
-                model={"name": candidate.name, "sha256": hashes["model"]},
+                model={"name": loaded.name, "sha256": hashes["model"]},
                 data=_about(request) | {"sha256": hashes["data"]},
             )
-            return _keep(result, store, tally.examples, request, subject, png) if store else result
+            return (
+                _keep(result, store, tally.examples, request, target_model, png)
+                if store
+                else result
+            )
 
         # The examples stay with the leader: they can be far larger than the data.
-        shared = team.led(conclude)
-        return replace(shared, adversarial=tally.examples.tensor()) if team.leads else shared
+        shared = world.on_leader(conclude)
+        return replace(shared, adversarial=tally.examples.tensor()) if world.is_leader else shared
 
 
 def attack(
@@ -140,35 +145,35 @@ def attack(
     how = Options(seed=seed, device=str(device), batch_size=batch_size, resize=False)
     chosen = attacks.named(name, **options)
     with (
-        opened(Candidate.of(model), (images, labels), parse_eps(eps), norm, how) as (
+        opened(LoadedModel.of(model), (images, labels), parse_eps(eps), norm, how) as (
             request,
-            subject,
+            target_model,
         ),
-        ready_to_run(chosen, request, subject) as run,
+        ready_to_run(chosen, request, target_model) as run,
     ):
         home = images.device if isinstance(images, Tensor) else "cpu"
         shape = (len(request.images), *request.images.shape)
         results = torch.empty(shape, dtype=request.dtype, device=home)
-        for first in range(0, len(results), subject.batch_size):
-            rows = slice(first, first + subject.batch_size)
+        for first in range(0, len(results), target_model.batch_size):
+            rows = slice(first, first + target_model.batch_size)
             results[rows] = run(*request.batch(rows))
         return results
 
 
 @contextmanager
 def ready_to_run(
-    entry: SuiteEntry, request: Request, subject: Subject
+    entry: SuiteEntry, request: Request, target_model: TargetModel
 ) -> Iterator[Callable[[Tensor, Tensor], Tensor]]:
     """A single attack as a function of a batch, whose results are within the budget."""
     with ExitStack() as stack:
         run, threat = _with_source(entry, request, stack), request.threats[0]
         assert callable(run)
-        if subject.blind and not isinstance(run, Square | Spsa | Transfer):
+        if target_model.blind and not isinstance(run, Square | Spsa | Transfer):
             raise InputError(
                 "No gradient reaches the model's input, so this attack would do nothing. "
                 "Use square, spsa or transfer."
             )
-        yield lambda x, labels: threat.around(x).project(run(subject, x, labels, threat))
+        yield lambda x, labels: threat.around(x).project(run(target_model, x, labels, threat))
 
 
 def _with_source(entry: SuiteEntry, request: Request, stack: ExitStack) -> str | AttackFunction:
@@ -176,7 +181,7 @@ def _with_source(entry: SuiteEntry, request: Request, stack: ExitStack) -> str |
     if not isinstance(entry, Transfer):
         return entry
     probe, _ = request.batch(slice(PROBE_IMAGES))
-    model = Candidate(entry.source).design.as_saved(request.images.shape)
+    model = LoadedModel(entry.source).spec.as_saved(request.images.shape)
     source = stack.enter_context(examined(model, probe, request.threats[0]))
     request.images.check_labels(source.classes, "the source model")
     return entry.but(source=source)
@@ -188,19 +193,24 @@ def _about(request: Request) -> dict[str, Any]:
         "name": source.name,
         "class_names": images.class_names,
         "shape": images.shape,
-        "framing": source.framing and str(source.framing),
+        "framing": source.resize and str(source.resize),
         "files": images.paths,
         **request.sample,
     }
 
 
 def _keep(
-    result: Evaluation, store: Store, examples: Spool, request: Request, subject: Subject, png: bool
+    result: Evaluation,
+    store: Store,
+    examples: ImageBuffer,
+    request: Request,
+    target_model: TargetModel,
+    png: bool,
 ) -> Evaluation:
     store.save_examples(examples)
     if png and (
-        spoilt := pictures.save_pictures(
-            store.folder, result, examples, request.images, subject, request.threats[0]
+        spoilt := save_pictures(
+            store.folder, result, examples, request.images, target_model, request.threats[0]
         )
     ):
         result = replace(result, findings=[*result.findings, findings.spoilt_pictures(spoilt)])

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from unshaken.data import Images
-from unshaken.evaluation.contest import Contest
-from unshaken.evaluation.subject import Subject
 from unshaken.evaluation.suites import Stage
+from unshaken.evaluation.target_model import TargetModel
+from unshaken.evaluation.verifier import Verifier
 from unshaken.progress import Tick, portion
 from unshaken.threat import Threat, format_eps
 
@@ -30,7 +30,7 @@ def chunks(images: Images, most: int = 1000, processes: int = 1) -> list[slice]:
 
 
 def settle(
-    subject: Subject,
+    target_model: TargetModel,
     threats: Sequence[Threat],
     stages: Sequence[Stage],
     images: Tensor,
@@ -38,31 +38,31 @@ def settle(
     tick: Tick,
 ) -> Outcome:
     """`threats` run from the largest budget down, and the first gives the verdict."""
-    verdict = Contest(subject, threats[0], images, labels)
-    correct = verdict.standing.clone()
+    verdict = Verifier(target_model, threats[0], images, labels)
+    correct = verdict.surviving.clone()
     _run(verdict, stages, portion(tick, 0, len(threats)))
     costs, findings = [asdict(cost) for cost in verdict.stages], list(verdict.findings)
 
     # What survives a budget survives any smaller one, so only the fallen are attacked again.
-    survivors = [int(verdict.standing.sum())]
-    fallen = (correct & ~verdict.standing).nonzero().squeeze(1)
+    survivors = [int(verdict.surviving.sum())]
+    fallen = (correct & ~verdict.surviving).nonzero().squeeze(1)
     examples = verdict.examples[fallen]
     for done, threat in enumerate(threats[1:], 1):
         if len(fallen):
-            smaller = Contest(subject, threat, images[fallen], labels[fallen], audited=True)
+            smaller = Verifier(target_model, threat, images[fallen], labels[fallen], audited=True)
             with smaller.stage("shrunken examples"):
                 inside = threat.around(smaller.images).project(examples)
                 smaller.submit(torch.arange(len(fallen), device=fallen.device), inside)
             _run(smaller, stages, portion(tick, done, len(threats)))
             costs.append(_total(smaller, f"curve at {format_eps(threat.eps)}"))
             findings += smaller.findings
-            fallen, examples = fallen[~smaller.standing], smaller.examples[~smaller.standing]
+            fallen, examples = fallen[~smaller.surviving], smaller.examples[~smaller.surviving]
         survivors.append(int(correct.sum()) - len(fallen))
 
     per_image = {
         "predictions": verdict.clean_predictions,
         "adversarial_predictions": verdict.predictions,
-        "robust": verdict.standing,
+        "robust": verdict.surviving,
         "margin": verdict.margins,
         "broken_in": verdict.broken_in,
         "examples": verdict.examples,
@@ -71,15 +71,15 @@ def settle(
     return on_host | {"stages": costs, "survivors": survivors, "findings": findings}
 
 
-def _run(contest: Contest, stages: Sequence[Stage], tick: Tick) -> None:
+def _run(verifier: Verifier, stages: Sequence[Stage], tick: Tick) -> None:
     for done, stage in enumerate(stages):
-        if contest.threat.eps and contest.standing.any():
-            stage.run(contest, portion(tick, done, len(stages)))
+        if verifier.threat.eps and verifier.surviving.any():
+            stage.run(verifier, portion(tick, done, len(stages)))
 
 
-def _total(contest: Contest, name: str) -> dict[str, Any]:
+def _total(verifier: Verifier, name: str) -> dict[str, Any]:
     sums = {
-        key: sum(getattr(cost, key) for cost in contest.stages)
+        key: sum(getattr(cost, key) for cost in verifier.stages)
         for key in ("broken", "passes", "seconds")
     }
-    return {"name": name, "attacked": len(contest.labels), **sums}
+    return {"name": name, "attacked": len(verifier.labels), **sums}

@@ -11,12 +11,12 @@ from torch import nn
 from unshaken import losses
 from unshaken.attacks import Fgsm, Pgd
 from unshaken.evaluation.api import Budget
-from unshaken.evaluation.candidate import Candidate, ModelName
-from unshaken.evaluation.contest import Contest
 from unshaken.evaluation.request import Options, opened
+from unshaken.evaluation.verifier import Verifier
 from unshaken.findings import Finding, finding
 from unshaken.models.class_order import Order
 from unshaken.models.classes import Labels
+from unshaken.runs.loaded_model import LoadedModel, ModelName
 from unshaken.threat import Threat
 
 POINTS = 9
@@ -39,7 +39,7 @@ class MaskingCurves:
 
 
 def masking_curves(
-    model: nn.Module | ModelName | Candidate,
+    model: nn.Module | ModelName | LoadedModel,
     data: Any = None,
     *,
     eps: Budget | None = None,
@@ -55,23 +55,25 @@ def masking_curves(
         seed=seed, limit=limit, image_size=image_size, labels=labels, device=str(device)
     )
     Pgd(steps=steps)
-    with opened(Candidate.of(model), data, eps, norm, options) as (request, subject):
+    with opened(LoadedModel.of(model), data, eps, norm, options) as (request, target_model):
         nominal, count = request.threats[0], len(request.images)
         pixels = 1 if nominal.norm == "linf" else math.prod(request.images.shape)
         shares = [point / (POINTS - 1) for point in range(POINTS)]
         loss = dict.fromkeys((2 * nominal.eps * share for share in shares), 0.0)
         accuracy = dict.fromkeys((LARGE_BUDGET * pixels**0.5 * share for share in shares), 0)
-        for first in range(0, count, subject.batch_size):
-            images, classes = request.batch(slice(first, first + subject.batch_size))
+        for first in range(0, count, target_model.batch_size):
+            images, classes = request.batch(slice(first, first + target_model.batch_size))
             for size in loss:
-                points = Fgsm()(subject, images, classes, Threat(size, nominal.norm))
-                loss[size] += float(losses.cross_entropy(subject.judge(points)[1], classes).sum())
+                points = Fgsm()(target_model, images, classes, Threat(size, nominal.norm))
+                loss[size] += float(
+                    losses.cross_entropy(target_model.judge(points)[1], classes).sum()
+                )
             for size in accuracy:
-                contest = Contest(subject, Threat(size, nominal.norm), images, classes)
-                with contest.stage("pgd"):
-                    contest.attack(Pgd(steps=steps, step_size=2.5 * size / steps))
-                accuracy[size] += int(contest.standing.sum())
-        findings = [*subject.findings, *request.findings]
+                verifier = Verifier(target_model, Threat(size, nominal.norm), images, classes)
+                with verifier.stage("pgd"):
+                    verifier.attack(Pgd(steps=steps, step_size=2.5 * size / steps))
+                accuracy[size] += int(verifier.surviving.sum())
+        findings = [*target_model.findings, *request.findings]
     if any(after < before for before, after in pairwise(loss.values())):
         findings.append(
             finding("sign-of-masking", "the loss under FGSM does not rise with the budget.")

@@ -10,19 +10,20 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from unshaken import models
-from unshaken.data import Images, ImageSize, Source, as_floats, loaded, open_data
+from unshaken.data import Images, ImageSize, Source, as_floats, open_data, read_files
 from unshaken.data.labels import relabelled
 from unshaken.data.sampling import in_proportion
+from unshaken.distributed import SINGLE_PROCESS, World
 from unshaken.errors import InputError, listing
 from unshaken.evaluation import findings
-from unshaken.evaluation.candidate import Candidate
-from unshaken.evaluation.subject import PROBE_IMAGES, Subject, examined
+from unshaken.evaluation.target_model import PROBE_IMAGES, TargetModel, examined
 from unshaken.findings import Finding
 from unshaken.models.class_order import Order, labelled_for
 from unshaken.progress import Display
 from unshaken.runs import RunFolder
 from unshaken.runs.config import FROM_PYTHON
-from unshaken.runtime import ALONE, Team, isolated, reusing_memory
+from unshaken.runs.loaded_model import LoadedModel
+from unshaken.runtime import isolated, reusing_memory
 from unshaken.runtime.memory import advising_on_memory
 from unshaken.settings import Count, Seed, Settings
 from unshaken.statistics import is_skewed
@@ -71,60 +72,60 @@ class Request:
 
 @contextmanager
 def opened(
-    candidate: Candidate,
+    loaded: LoadedModel,
     data: Any,
     eps: Any,
     norm: str | None,
     options: Options,
-    team: Team = ALONE,
-) -> Iterator[tuple[Request, Subject]]:
+    world: World = SINGLE_PROCESS,
+) -> Iterator[tuple[Request, TargetModel]]:
     """Everything checked and examined, and the caller shielded from what follows."""
-    device, display = team.device(options.device), Display(options.progress and team.leads)
+    device, display = world.device(options.device), Display(options.progress and world.is_leader)
     with (
         isolated(options.seed, device),
         reusing_memory(),
         advising_on_memory("Lower batch_size, the number of images in one pass."),
     ):
-        whole = _open(candidate, data, eps, norm, options, device)
+        whole = _open(loaded, data, eps, norm, options, device)
         rows = _chosen_rows(whole.images.labels, options)
         probe, _ = whole.batch(rows[:PROBE_IMAGES])
-        with examined(whole.model, probe, whole.threats[0], options.batch_size) as subject:
+        with examined(whole.model, probe, whole.threats[0], options.batch_size) as target_model:
             labelled = labelled_for(
-                lambda pixels: subject.judge(as_floats(pixels.to(device), whole.dtype))[0],
+                lambda pixels: target_model.judge(as_floats(pixels.to(device), whole.dtype))[0],
                 whole.images,
-                candidate.intake_with(subject.classes),
-                subject.classes,
+                loaded.preprocessing_with(target_model.classes),
+                target_model.classes,
                 options.labels,
                 whole.source.numbered,
                 whole.source.from_folders,
             )
-            labelled.check_labels(subject.classes)
+            labelled.check_labels(target_model.classes)
             _tell_matches(whole.images, labelled, display)
-            if candidate.same_test_images:
-                _check_unchanged(candidate, labelled)
-            images = loaded(labelled.select(rows), display, team, keep=team.size == 1)
-            doubts = [*candidate.provenance.found, *_sample_findings(images, labelled, options)]
-            if count := candidate.provenance.count_seen(images, whole.images):
+            if loaded.same_test_images:
+                _check_unchanged(loaded, labelled)
+            images = read_files(labelled.select(rows), display, world, keep=world.size == 1)
+            doubts = [*loaded.provenance.found, *_sample_findings(images, labelled, options)]
+            if count := loaded.provenance.count_seen(images, whole.images):
                 doubts.append(findings.seen_in_training(count, len(images)))
             sample = _describe_sample(images, labelled, options)
-            yield replace(whole, images=images, findings=doubts, sample=sample), subject
+            yield replace(whole, images=images, findings=doubts, sample=sample), target_model
 
 
 def _open(
-    candidate: Candidate,
+    loaded: LoadedModel,
     data: Any,
     eps: Any,
     norm: str | None,
     options: Options,
     device: torch.device,
 ) -> Request:
-    run = candidate.run
+    run = loaded.run
     if not run and data is None:
-        candidate.design  # noqa: B018 (a mistyped run folder is the likelier mistake)
-        raise InputError(f"{candidate.name} is not a run folder, so data must be given.")
-    source = _run_source(run, candidate.moved_data) if run and data is None else open_data(data)
+        loaded.spec  # noqa: B018 (a mistyped run folder is the likelier mistake)
+        raise InputError(f"{loaded.name} is not a run folder, so data must be given.")
+    source = _run_source(run, loaded.moved_data) if run and data is None else open_data(data)
     if options.resize:
-        source = candidate.intake.frame(source, options.image_size, candidate.design.channels)
+        source = loaded.preprocessing.applied_to(source, options.image_size, loaded.spec.channels)
     images = _held_out(run, source) if run and data is None else source.testing()
     if run:
         config = run.config()
@@ -134,7 +135,7 @@ def _open(
     budgets = list(eps) if isinstance(eps, list | tuple) and eps else [eps]
     threats = sorted({source.threat(e, norm or "linf") for e in budgets}, key=lambda t: -t.eps)
     threats[0].check(images.shape)
-    model = candidate.design.as_saved(images.shape)
+    model = loaded.spec.as_saved(images.shape)
     return Request(model, images, source, threats, device)
 
 
@@ -146,29 +147,29 @@ def _run_source(run: RunFolder, moved: str | None) -> Source:
 
 def _held_out(run: RunFolder, source: Source) -> Images:
     """The run's test images: never those that it trained on."""
-    config, facts = run.config(), run.facts()
+    config, info = run.config(), run.info()
     if config.test:
-        as_trained = source.framed(facts.framing).training()
-        if as_trained.class_names and facts.class_names:  # a user's head may have its own order
-            numbers = {name: number for number, name in enumerate(facts.class_names)}
-            as_trained = relabelled(as_trained, numbers, facts.class_names)
-        if as_trained.digest() != facts.hashes["data"]:
+        as_trained = source.resized(info.resize).training()
+        if as_trained.class_names and info.class_names:  # a user's head may have its own order
+            numbers = {name: number for number, name in enumerate(info.class_names)}
+            as_trained = relabelled(as_trained, numbers, info.class_names)
+        if as_trained.digest() != info.hashes["data"]:
             raise InputError(
                 f"{source.name} has changed since {run.path} held its test images out of it. "
                 "Restore it, or pass other test images as data."
             )
-        images = as_trained if source.framing == facts.framing else source.training()
+        images = as_trained if source.resize == info.resize else source.training()
         return images.select(run.split_rows(as_trained.labels)["test"])
     if not source.has_test_split:
         raise InputError(f"{run.path} trained on all of {source.name}. Pass test images as data.")
     return source.testing()
 
 
-def _check_unchanged(candidate: Candidate, images: Images) -> None:
-    assert candidate.run is not None
-    if (saved := candidate.run.facts().hashes.get("test")) and images.digest() != saved:
+def _check_unchanged(loaded: LoadedModel, images: Images) -> None:
+    assert loaded.run is not None
+    if (saved := loaded.run.info().hashes.get("test")) and images.digest() != saved:
         raise InputError(
-            f"The test images have changed since {candidate.name} began. Restore them to resume "
+            f"The test images have changed since {loaded.name} began. Restore them to resume "
             "it, or use eval, which measures on today's."
         )
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from unshaken.data import Images, as_floats
-from unshaken.data.spool import Spool
+from unshaken.data.image_buffer import ImageBuffer
 from unshaken.evaluation import findings
 from unshaken.evaluation.chunks import Outcome
 from unshaken.findings import Finding, to_stored
@@ -128,7 +128,7 @@ class Tally:
 
     def __init__(self, images: Images, threats: list[Threat], dtype: torch.dtype) -> None:
         self.images, self.threats = images, threats
-        self.examples = Spool(images.shape, dtype)
+        self.examples = ImageBuffer(images.shape, dtype)
         self.findings: list[Finding] = []
         self._per_image: dict[str, list[Tensor]] = defaultdict(list)
         self._gallery: dict[str, list[Tensor]] = defaultdict(list)

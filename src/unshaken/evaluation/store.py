@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unshaken.data.image_buffer import ImageBuffer
 from unshaken.data.images import block_size
-from unshaken.data.spool import Spool
 from unshaken.errors import InputError
 from unshaken.evaluation.result import Evaluation
 from unshaken.runs import files
@@ -49,7 +49,7 @@ class Store:
     def chunk(self, rows: slice) -> Path:
         return self._progress / f"{rows.start}-{rows.stop}.safetensors"
 
-    def save_examples(self, examples: Spool) -> None:
+    def save_examples(self, examples: ImageBuffer) -> None:
         size = block_size(examples.shape[1:])
         header = {"descr": examples[:0].numpy().dtype.str, "fortran_order": False}
         with files.replacing(self.folder / "adversarial.npy") as file:

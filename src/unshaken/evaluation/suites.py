@@ -11,8 +11,8 @@ from unshaken import attacks
 from unshaken.attacks import Attack, AttackFunction
 from unshaken.attacks.gradient import Model
 from unshaken.errors import InputError, require, unknown
-from unshaken.evaluation import race
-from unshaken.evaluation.contest import Contest
+from unshaken.evaluation import search
+from unshaken.evaluation.verifier import Verifier
 from unshaken.progress import Tick
 from unshaken.threat import Threat
 
@@ -28,7 +28,7 @@ SUITES = {
 @dataclass(frozen=True)
 class Stage:
     name: str
-    run: Callable[[Contest, Tick], None]
+    run: Callable[[Verifier, Tick], None]
     thorough: bool = False
     """Whether its figure can stand as a verdict."""
 
@@ -56,9 +56,9 @@ def _checked(entry: SuiteEntry) -> SuiteEntry:
 def stage(entry: SuiteEntry) -> Stage:
     match entry:
         case "standard":
-            return Stage("standard", race.full, thorough=True)
+            return Stage("standard", search.full, thorough=True)
         case "quick":
-            return Stage("quick", race.opening)
+            return Stage("quick", search.opening)
         case "autoattack":
             return _attack_stage("autoattack", _reference_package, thorough=True)
     assert callable(entry)
@@ -66,9 +66,9 @@ def stage(entry: SuiteEntry) -> Stage:
 
 
 def _attack_stage(name: str, attack: AttackFunction, thorough: bool = False) -> Stage:
-    def run(contest: Contest, tick: Tick) -> None:
-        with contest.stage(name):
-            contest.attack(attack, tick)
+    def run(verifier: Verifier, tick: Tick) -> None:
+        with verifier.stage(name):
+            verifier.attack(attack, tick)
 
     return Stage(name, run, thorough)
 

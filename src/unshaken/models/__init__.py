@@ -1,7 +1,6 @@
 """From names and files to modules that take pixels in [0, 1]."""
 
 from unshaken.models.catalogue import ACTIVATIONS, ARCHITECTURES, build, usual_model
-from unshaken.models.design import OTHER_FORMS, Design, portable_name, runs_code
 from unshaken.models.inspection import (
     check_attackable,
     check_trains_on_one,
@@ -9,16 +8,17 @@ from unshaken.models.inspection import (
     digest,
     parameter_type,
 )
-from unshaken.models.intake import Intake
 from unshaken.models.layers import Standardise, Standardised
+from unshaken.models.preprocessing import Preprocessing
 from unshaken.models.provenance import Provenance
+from unshaken.models.spec import OTHER_FORMS, ModelSpec, portable_name, runs_code
 
 __all__ = [
     "ACTIVATIONS",
     "ARCHITECTURES",
     "OTHER_FORMS",
-    "Design",
-    "Intake",
+    "ModelSpec",
+    "Preprocessing",
     "Provenance",
     "Standardise",
     "Standardised",

@@ -15,7 +15,7 @@ from unshaken.data.labels import relabelled, used_names
 from unshaken.data.sampling import first_of_each_class
 from unshaken.errors import InputError
 from unshaken.models.classes import Labels, matched
-from unshaken.models.intake import Intake
+from unshaken.models.preprocessing import Preprocessing
 from unshaken.statistics import wins_clearly
 
 Order = Literal["number-order", "text-order"]
@@ -28,20 +28,22 @@ Predict = Callable[[Tensor], Tensor]
 def labelled_for(
     predict: Predict,
     images: Images,
-    intake: Intake,
+    preprocessing: Preprocessing,
     classes: int,
     given: Labels | Order | None,
     numbered: bool,
     from_folders: bool,
 ) -> Images:
     """The images, labelled with the model's own class numbers."""
-    usual = matched(images, intake, classes, None if isinstance(given, str) else given, numbered)
+    usual = matched(
+        images, preprocessing, classes, None if isinstance(given, str) else given, numbered
+    )
     if given and given != "text-order":
         return usual
     if images.class_names is None:
-        other = _as_names(images, intake)
+        other = _as_names(images, preprocessing)
     else:
-        other = None if numbered or intake.class_names else in_text_order(images, classes)
+        other = None if numbered or preprocessing.class_names else in_text_order(images, classes)
     if other is None or given:
         return other or usual
     if (better := better_fit(predict, usual, other)) is not None:
@@ -75,13 +77,13 @@ def better_fit(predict: Predict, usual: Images, other: Images) -> Images | None:
     return usual if wins_clearly(ours, theirs) else other if wins_clearly(theirs, ours) else None
 
 
-def _as_names(images: Images, intake: Intake) -> Images | None:
+def _as_names(images: Images, preprocessing: Preprocessing) -> Images | None:
     """Labels such as 7 may mean the class that the model calls "7", wherever that is."""
-    if not intake.class_names:
+    if not preprocessing.class_names:
         return None
     spelt = tuple(map(str, range(int(images.labels.max()) + 1)))
     named = replace(images, class_names=spelt)
-    if not {*used_names(named)} <= {*intake.class_names}:
+    if not {*used_names(named)} <= {*preprocessing.class_names}:
         return None
-    numbers = {name: number for number, name in enumerate(intake.class_names)}
-    return relabelled(named, numbers, intake.class_names)
+    numbers = {name: number for number, name in enumerate(preprocessing.class_names)}
+    return relabelled(named, numbers, preprocessing.class_names)

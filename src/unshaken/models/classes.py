@@ -10,7 +10,7 @@ from typing import Any
 from unshaken.data import Images
 from unshaken.data.labels import relabelled, tidy, used_names
 from unshaken.errors import InputError, listing
-from unshaken.models.intake import Intake
+from unshaken.models.preprocessing import Preprocessing
 
 Labels = Mapping[Any, int | str]
 """From a class in the data to an output of the model: its number, or the model's name for it."""
@@ -20,7 +20,11 @@ ADVICE = "Say which output each class is: --labels cat=281,dog=beagle, or labels
 
 
 def matched(
-    images: Images, intake: Intake, classes: int, given: Labels | None, numbered: bool = False
+    images: Images,
+    preprocessing: Preprocessing,
+    classes: int,
+    given: Labels | None,
+    numbered: bool = False,
 ) -> Images:
     """The images, labelled with the model's own class numbers. The model is never changed.
 
@@ -29,13 +33,13 @@ def matched(
     given = {tidy(str(name)): target for name, target in (given or {}).items()}
     if images.class_names is None:
         if not given:
-            return replace(images, class_names=intake.class_names)
+            return replace(images, class_names=preprocessing.class_names)
         names = tuple(map(str, range(int(images.labels.max()) + 1)))
         images = replace(images, class_names=names)
-    names, known = images.class_names or (), _Names(intake)
+    names, known = images.class_names or (), _Names(preprocessing)
     if strangers := [repr(name) for name in given if name not in names]:
         raise InputError(f"labels names {listing(strangers)}, but the data has {listing(names)}.")
-    unnamed = {} if given else _by_convention(names, intake, classes, numbered)
+    unnamed = {} if given else _by_convention(names, preprocessing, classes, numbered)
     numbers = {}
     for name in used_names(images):
         if name in given:
@@ -45,20 +49,24 @@ def matched(
         elif (number := known.find(name)) is not None:
             numbers[name] = number
     if lost := [repr(name) for name in used_names(images) if name not in numbers]:
-        theirs = f", which are {listing(intake.class_names, 3)}" if intake.class_names else ""
+        theirs = (
+            f", which are {listing(preprocessing.class_names, 3)}"
+            if preprocessing.class_names
+            else ""
+        )
         raise InputError(
             f"Cannot place {listing(lost)} among the model's {classes} classes{theirs}. {ADVICE}"
         )
     called = {number: name for name, number in numbers.items()}
     fallback = tuple(called.get(number, str(number)) for number in range(classes))
-    return relabelled(images, numbers, intake.class_names or fallback)
+    return relabelled(images, numbers, preprocessing.class_names or fallback)
 
 
 def _by_convention(
-    names: Sequence[str], intake: Intake, classes: int, numbered: bool
+    names: Sequence[str], preprocessing: Preprocessing, classes: int, numbered: bool
 ) -> dict[str, int]:
     """The numbers of names that cannot be looked up among the model's."""
-    theirs = intake.class_names
+    theirs = preprocessing.class_names
     synsets = all(re.fullmatch(SYNSET, name) for name in names)
     if theirs and (
         re.fullmatch(SYNSET, theirs[0])
@@ -80,25 +88,29 @@ def _by_convention(
 
 
 class _Names:
-    def __init__(self, intake: Intake) -> None:
-        self.intake = intake
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        self.preprocessing = preprocessing
         self.exact: dict[str, list[int]] = defaultdict(list)
         self.plain: dict[str, list[int]] = defaultdict(list)
-        for number, name in enumerate(intake.class_names or ()):
+        for number, name in enumerate(preprocessing.class_names or ()):
             self.exact[name].append(number)
-            for word in {_plain(each) for each in (name, *(name.split(",") * intake.synonyms))}:
+            for word in {
+                _plain(each) for each in (name, *(name.split(",") * preprocessing.synonyms))
+            }:
                 self.plain[word].append(number)
 
     def find(self, name: str) -> int | None:
         spellings = [_plain(name)]
-        if self.intake.synonyms:  # folders are often named in the plural
+        if self.preprocessing.synonyms:  # folders are often named in the plural
             plurals = ("s$", ""), ("es$", ""), ("ies$", "y")
             spellings += [re.sub(*ending, spellings[0]) for ending in plurals]
         found = next(filter(None, map(self.plain.get, spellings)), [])
-        if len(found) > 1 and not self.intake.synonyms:
+        if len(found) > 1 and not self.preprocessing.synonyms:
             found = self.exact.get(name, found)
         if len(found) > 1:
-            rivals = (f"{number} ({(self.intake.class_names or ())[number]})" for number in found)
+            rivals = (
+                f"{number} ({(self.preprocessing.class_names or ())[number]})" for number in found
+            )
             raise InputError(f"{name!r} could be the model's class {' or '.join(rivals)}. {ADVICE}")
         return found[0] if found else None
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unshaken.errors import InputError
-from unshaken.models.notes import KEYS, Notes
+from unshaken.models.metadata import KEYS, Metadata
 from unshaken.models.weights import what_is_wrong
 
 
@@ -54,5 +54,5 @@ def open_program(name: str, trust: bool) -> nn.Module:
                 raise InputError(f"{path} {what_is_wrong(start, error)}") from None
     finally:
         log.disabled = was_disabled
-    notes = Notes.read(text, path)
-    return notes.provenance.attach(notes.intake.attach(Program(graph)))
+    notes = Metadata.read(text, path)
+    return notes.provenance.attach(notes.preprocessing.attach(Program(graph)))

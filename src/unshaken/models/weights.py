@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from unshaken.errors import InputError
 from unshaken.models.layers import Standardised
-from unshaken.models.notes import Notes, Outputs
+from unshaken.models.metadata import Metadata, Outputs
 
 WRAPPING_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 # Left by DataParallel, torch.compile and Lightning modules. Longer ones are tried last.
@@ -26,7 +26,7 @@ class Weights:
     path: Path
     tensors: dict[str, Tensor]
     """Of the network itself, without our standardising layer."""
-    notes: Notes = field(default_factory=Notes)
+    notes: Metadata = field(default_factory=Metadata)
     outputs: Outputs = field(default_factory=Outputs)
 
     def classes_for(self, network: nn.Module) -> int | None:
@@ -86,7 +86,9 @@ def read_weights(file: str | PathLike[str]) -> Weights:
                 f"{path} holds no state dict. Save it with torch.save(model.state_dict(), ...)."
             )
     tensors, scaling = Standardised.take_apart(dict(saved))
-    return Weights(path, tensors, Notes.read(notes, path).but(**scaling), Outputs.read(notes, path))
+    return Weights(
+        path, tensors, Metadata.read(notes, path).but(**scaling), Outputs.read(notes, path)
+    )
 
 
 def what_is_wrong(start: bytes, error: Exception) -> str:

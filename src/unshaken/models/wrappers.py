@@ -6,21 +6,23 @@ import torch
 from torch import Tensor, nn
 
 from unshaken.models.inspection import parameter_type
-from unshaken.models.intake import ATTRIBUTE, Intake
+from unshaken.models.preprocessing import ATTRIBUTE, Preprocessing
 from unshaken.runtime import Runtime, duplicate, isolated
 from unshaken.runtime.hardware import as_logits, logits_in
 
 IMAGES = 4
 
 
-def intake_within(model: nn.Module) -> Intake:
+def preprocessing_within(model: nn.Module) -> Preprocessing:
     """Found by watching a pass, since a wrapper may resize images or reorder classes."""
     if ATTRIBUTE in vars(model) or not _trained_parts(model):
-        return Intake.of(model)
+        return Preprocessing.of(model)
     probe = duplicate(model).eval()
-    intake, *others = map(Intake.of, parts := _trained_parts(probe))
-    if intake.framing is None or any(other.framing != intake.framing for other in others):
-        return Intake()
+    preprocessing, *others = map(Preprocessing.of, parts := _trained_parts(probe))
+    if preprocessing.resize is None or any(
+        other.resize != preprocessing.resize for other in others
+    ):
+        return Preprocessing()
     calls: list[tuple[Tensor, Tensor]] = []
     device = next((p.device for p in probe.parameters()), torch.device("cpu"))
     with isolated(0, device), torch.no_grad(), ExitStack() as hooks:
@@ -28,21 +30,21 @@ def intake_within(model: nn.Module) -> Intake:
             hooks.enter_context(
                 part.register_forward_hook(lambda _, x, z: calls.append((x[0], logits_in(z))))
             )
-        shape = (IMAGES, intake.framing.channels or 3, *intake.framing.sides)
+        shape = (IMAGES, preprocessing.resize.channels or 3, *preprocessing.resize.sides)
         images = torch.rand(shape, device=device, dtype=parameter_type(probe))
         try:
             output = Runtime(device).forward(probe, images)
         except (RuntimeError, ValueError, AssertionError, IndexError):  # it takes other images
-            return Intake()
+            return Preprocessing()
     if not calls or any(given.shape != images.shape for given, _ in calls):
-        intake = intake.but(framing=None)
+        preprocessing = preprocessing.but(resize=None)
     inner = [as_logits(logits, len(logits)) for _, logits in calls]
     if len({logits.shape for logits in inner}) == 1:  # as in an ensemble
         means = (torch.stack(inner).mean(0), torch.stack(inner).softmax(2).mean(0))
-        same_names = all(other.class_names == intake.class_names for other in others)
+        same_names = all(other.class_names == preprocessing.class_names for other in others)
         if same_names and any(ranks_alike(mean, output) for mean in means):
-            return intake
-    return intake.but(class_names=None)
+            return preprocessing
+    return preprocessing.but(class_names=None)
 
 
 def ranks_alike(logits: Tensor, scores: Tensor) -> bool:

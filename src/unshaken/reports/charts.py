@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from unshaken.methods.diagnostics import BIN_STARTS, BIN_WIDTH
 from unshaken.reports.entries import Entry
 from unshaken.reports.plots import Chart, Line
-from unshaken.training.diagnostics import BIN_STARTS, BIN_WIDTH
 
 History = Sequence[Mapping[str, float]]
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from unshaken.errors import InputError
 from unshaken.evaluation import result
-from unshaken.evaluation.pictures import encode_png
+from unshaken.evaluation.png import encode_png
 from unshaken.evaluation.store import GALLERY, VERDICT
-from unshaken.runs import Config, Facts, RunFolder, files, is_run
+from unshaken.runs import Config, RunFolder, RunInfo, files, is_run
 from unshaken.threat import Threat
 
 
@@ -23,7 +23,7 @@ class Entry:
     path: Path
     verdict: dict[str, Any] | None
     config: Config | None
-    facts: Facts | None
+    info: RunInfo | None
     history: list[dict[str, float]]
 
     @property
@@ -32,11 +32,11 @@ class Entry:
 
     @property
     def findings(self) -> Sequence[str]:
-        return self.verdict["findings"] if self.verdict else self.facts.found if self.facts else ()
+        return self.verdict["findings"] if self.verdict else self.info.found if self.info else ()
 
     @property
     def best_row(self) -> dict[str, float] | None:
-        epoch = self.facts.best_epoch if self.facts else None
+        epoch = self.info.best_epoch if self.info else None
         return next((row for row in self.history if row["epoch"] == epoch), None)
 
     def gallery(self) -> Iterator[dict[str, Any]]:
@@ -78,7 +78,7 @@ def _read(name: str, path: Path) -> Entry:
         )
     if is_run(path):
         run = RunFolder(path)
-        return Entry(name, path, verdict, run.config(), run.facts(), run.history())
+        return Entry(name, path, verdict, run.config(), run.info(), run.history())
     if verdict is None:
         raise InputError(f"{path} holds neither a run nor an evaluation. Check the path.")
     return Entry(name, path, verdict, None, None, [])

@@ -11,8 +11,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from unshaken import migrations
 from unshaken.data import ImageSize
 from unshaken.errors import InputError
-from unshaken.models.design import Deviation, Mean
-from unshaken.settings import Count, Positive, Seed, Settings, Share
+from unshaken.models.spec import Deviation, Mean
+from unshaken.settings import Count, Positive, Proportion, Seed, Settings
 from unshaken.threat import parse_eps
 
 FORMAT = 3
@@ -28,7 +28,7 @@ HoldOut = Annotated[Count | Annotated[float, Field(gt=0, lt=1)], Field(union_mod
 class Phase(Settings):
     """From `start`, a share of the run, training uses these sizes."""
 
-    start: Share
+    start: Proportion
     image_size: ImageSize | None = None
     batch_size: Count | None = None
     shrink: Count | None = None

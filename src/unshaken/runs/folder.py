@@ -12,15 +12,15 @@ from torch import Tensor
 
 import unshaken
 from unshaken import findings, migrations
-from unshaken.data import Framing, Images
+from unshaken.data import Images, Resize
 from unshaken.errors import InputError
 from unshaken.findings import Finding, finding
-from unshaken.models import Intake, Provenance
+from unshaken.models import Preprocessing, Provenance
 from unshaken.runs import files, history
 from unshaken.runs.config import Config, read_config
 from unshaken.settings import Count, Settings
 
-CONFIG, FACTS = "config.yaml", "run.json"
+CONFIG, INFO = "config.yaml", "run.json"
 SEEN, SPLITS = "seen.safetensors", "splits.safetensors"
 UNFINISHED = finding(
     "unfinished", "training has not reached its end, and these are its weights so far."
@@ -36,7 +36,7 @@ def is_run(path: str | PathLike[str]) -> bool:
     return (Path(path).expanduser() / CONFIG).is_file()
 
 
-class Facts(Settings):
+class RunInfo(Settings):
     """What a run found out, as opposed to what it was told."""
 
     image_shape: tuple[Count, Count, Count]
@@ -47,7 +47,7 @@ class Facts(Settings):
     hashes: dict[str, str]
     """Of the data, the validation and test images, and the starting weights."""
     versions: dict[str, str]
-    framing: Framing | None = None
+    resize: Resize | None = None
     """How the images were brought to their shape, unless they came in it."""
     blueprint: dict[str, Any] | None = None
     """What rebuilds a Hugging Face network without a connection."""
@@ -64,14 +64,16 @@ class Facts(Settings):
         return [*findings.from_stored(dict(self)), *([] if self.finished else [UNFINISHED])]
 
     @property
-    def intake(self) -> Intake:
-        return intake_of(self.image_shape, self.framing, self.class_names)
+    def preprocessing(self) -> Preprocessing:
+        return preprocessing_of(self.image_shape, self.resize, self.class_names)
 
 
-def intake_of(shape: Sequence[int], framing: Framing | None, names: Sequence[str] | None) -> Intake:
+def preprocessing_of(
+    shape: Sequence[int], resize: Resize | None, names: Sequence[str] | None
+) -> Preprocessing:
     """What a model expects after it has trained on such images."""
-    shaped = (framing or Framing(size=shape[1:])).but(channels=shape[0])
-    return Intake(framing=shaped, resizes_arrays=framing is not None, class_names=names)
+    shaped = (resize or Resize(size=shape[1:])).but(channels=shape[0])
+    return Preprocessing(resize=shaped, resizes_arrays=resize is not None, class_names=names)
 
 
 class RunFolder:
@@ -84,11 +86,11 @@ class RunFolder:
             raise InputError(f"{self.path} is not a run folder: it has no {CONFIG}.")
         return Config(**read_config(self.path / CONFIG))
 
-    def facts(self) -> Facts:
-        return Facts(**read_with_findings(self.path / FACTS))
+    def info(self) -> RunInfo:
+        return RunInfo(**migrations.preprocessing(read_with_findings(self.path / INFO)))
 
     def history(self) -> list[dict[str, float]]:
-        finished = self.facts().finished
+        finished = self.info().finished
         begun = finished or (self.path / history.METRICS).exists()
         return history.read_table(self.path, finished) if begun else []
 
@@ -96,10 +98,10 @@ class RunFolder:
         return self.path / f"{which}{'-live' if live else ''}.safetensors"
 
     def provenance(self) -> Provenance:
-        facts, path = self.facts(), self.path / SEEN
-        known = Provenance().with_findings(facts.found)
+        info, path = self.info(), self.path / SEEN
+        known = Provenance().with_findings(info.found)
         if not path.exists():
-            return known.but(digests=migrations.seen_splits(dict(self.config()), facts.hashes))
+            return known.but(digests=migrations.seen_splits(dict(self.config()), info.hashes))
         seen = files.read_tree(path)
         return known.but(digests=seen.get("digests", ())).having_seen(seen["images"])
 
@@ -116,8 +118,8 @@ class RunFolder:
             return files.read_tree(self.path / SPLITS)
         return migrations.split_rows(dict(self.config()), labels, validation, most)
 
-    def write_facts(self, facts: Facts) -> None:
-        files.write(self.path / FACTS, facts.model_dump_json(indent=2) + "\n")
+    def write_info(self, info: RunInfo) -> None:
+        files.write(self.path / INFO, info.model_dump_json(indent=2) + "\n")
 
 
 def read_with_findings(path: Path) -> dict[str, Any]:

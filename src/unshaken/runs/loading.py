@@ -26,7 +26,7 @@ def load(
     were being trained. A run of your own network needs it again as `model`, which is not changed.
     """
     run = RunFolder(folder)
-    config, facts = run.config(), run.facts()
+    config, info = run.config(), run.info()
     choose("checkpoint", which, dict.fromkeys(("best", "last")))
     averaged = bool(config.parts.get("averaging")) or run.weights(which, live=True).exists()
     weights = run.weights(which, live and averaged)
@@ -37,10 +37,10 @@ def load(
     named = isinstance(network, str) and network == config.model
     activation = config.activation if named else None
     with isolated(0, torch.device("cpu")):
-        design = models.Design(network, weights, activation, trust=trust, blueprint=facts.blueprint)
-        trained = design.as_saved(facts.image_shape, facts.classes).eval()
-        design.check_signature(trained, facts.image_shape)
-    return run.provenance().attach(facts.intake.attach(trained))
+        spec = models.ModelSpec(network, weights, activation, trust=trust, blueprint=info.blueprint)
+        trained = spec.as_saved(info.image_shape, info.classes).eval()
+        spec.check_signature(trained, info.image_shape)
+    return run.provenance().attach(info.preprocessing.attach(trained))
 
 
 def built_in_model(run: RunFolder, config: Config) -> str:

@@ -4,15 +4,18 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 
-from unshaken.runtime.folding import Folded
 from unshaken.runtime.hardware import Runtime, at_least_two
 from unshaken.runtime.isolation import keeping_buffers
+
+if TYPE_CHECKING:
+    from unshaken.acceleration.folding import Folded
 
 Forward = Callable[[nn.Module, Tensor], Tensor]
 

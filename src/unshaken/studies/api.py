@@ -9,19 +9,19 @@ from typing import Any
 
 from filelock import FileLock
 
+from unshaken.distributed import World, join_world
 from unshaken.errors import InputError
 from unshaken.progress import Display, duration
 from unshaken.reports import html
 from unshaken.reports.tables import markdown_text
 from unshaken.runs import files
-from unshaken.runtime import Team, join_team
 from unshaken.studies import scaling
-from unshaken.studies.agenda import Agenda, Choices
 from unshaken.studies.estimate import Stopwatch
 from unshaken.studies.format import read_study
 from unshaken.studies.outputs import Outputs
 from unshaken.studies.results import LEGEND, Results
-from unshaken.studies.working import Workshop
+from unshaken.studies.runner import StudyRunner
+from unshaken.studies.study_plan import Choices, StudyPlan
 
 
 @dataclass(frozen=True)
@@ -65,27 +65,32 @@ def reproduce(
     choices = Choices(
         scale=scale, only=only, data=others, seeds=seeds, limit=limit, suite=suite, device=device
     )
-    agenda, team, folder = Agenda(read_study(study), choices), join_team(), Path(out).expanduser()
-    workshop = Workshop(folder, team, display := Display(progress and team.leads))
-    outputs = team.led(lambda: Outputs(folder, agenda.study.name, choices))
-    team.led(lambda: _check_free(outputs))
-    plan, seconds = _plan(agenda, workshop, team)
+    study_plan, world, folder = (
+        StudyPlan(read_study(study), choices),
+        join_world(),
+        Path(out).expanduser(),
+    )
+    runner = StudyRunner(folder, world, display := Display(progress and world.is_leader))
+    outputs = world.on_leader(lambda: Outputs(folder, study_plan.study.name, choices))
+    world.on_leader(lambda: _check_free(outputs))
+    plan, seconds = _plan(study_plan, runner, world)
     if dry_run:
         return Outcome(plan, seconds)
     display.say(plan)
-    workshop.work_through(
-        agenda, lambda: team.led(lambda: _write(agenda, workshop, outputs, charts=False))
+    runner.work_through(
+        study_plan,
+        lambda: world.on_leader(lambda: _write(study_plan, runner, outputs, charts=False)),
     )
-    written = team.led(lambda: _write(agenda, workshop, outputs, charts=True))
+    written = world.on_leader(lambda: _write(study_plan, runner, outputs, charts=True))
     display.say(f"Tables and figures: {outputs.stem}.html")
-    return Outcome(plan, seconds, *written, workshop.failures)
+    return Outcome(plan, seconds, *written, runner.failures)
 
 
-def _plan(agenda: Agenda, workshop: Workshop, team: Team) -> tuple[str, float]:
-    stopwatch = Stopwatch(device := team.device(agenda.choices.device))
-    jobs = [job for job in agenda.measurements if workshop.reading(job) is None]
+def _plan(study_plan: StudyPlan, runner: StudyRunner, world: World) -> tuple[str, float]:
+    stopwatch = Stopwatch(device := world.device(study_plan.choices.device))
+    jobs = [job for job in study_plan.measurements if runner.reading(job) is None]
     needed = {run.key for job in jobs for run in (job.run, job.source) if run}
-    runs = [run for run in agenda.trainings if run.key in needed and not workshop.is_trained(run)]
+    runs = [run for run in study_plan.trainings if run.key in needed and not runner.is_trained(run)]
     untimed = 0
 
     def timed(estimate: Callable[[Any], float], work: Any) -> float:
@@ -96,11 +101,11 @@ def _plan(agenda: Agenda, workshop: Workshop, team: Team) -> tuple[str, float]:
         return 0
 
     seconds = sum(timed(stopwatch.training, run) for run in runs)
-    seconds = (seconds + sum(timed(stopwatch.measuring, job) for job in jobs)) / team.size
-    lines = [agenda.study.title]
-    for section in agenda.sections:
+    seconds = (seconds + sum(timed(stopwatch.measuring, job) for job in jobs)) / world.size
+    lines = [study_plan.study.title]
+    for section in study_plan.sections:
         columns = next(iter(section.cells.values()))
-        lines += [f"  {section.title}"] if len(agenda.study.tables) > 1 else []
+        lines += [f"  {section.title}"] if len(study_plan.study.tables) > 1 else []
         lines += [f"    rows: {'; '.join(section.cells)}", f"    columns: {'; '.join(columns)}"]
         configs = [job.run.config for job in section.measurements()]
         for key in "data", "model":
@@ -108,10 +113,10 @@ def _plan(agenda: Agenda, workshop: Workshop, team: Team) -> tuple[str, float]:
                 f"    {key}: {'; '.join(dict.fromkeys(str(getattr(c, key)) for c in configs))}"
             ]
         lines += [f"    seeds: {len(next(iter(columns.values())))}"]
-    lines += [scaling.description(agenda.choices.scale)] if agenda.choices.scale < 1 else []
+    lines += [scaling.description(study_plan.choices.scale)] if study_plan.choices.scale < 1 else []
     lines += [
-        f"To do: {len(runs)} of {len(agenda.trainings)} training runs, and {len(jobs)} of "
-        f"{len(agenda.measurements)} measurements.",
+        f"To do: {len(runs)} of {len(study_plan.trainings)} training runs, and {len(jobs)} of "
+        f"{len(study_plan.measurements)} measurements.",
         f"Estimated time: roughly {duration(seconds)} on this machine ({device.type})"
         + (f", without {untimed} jobs that could not be timed." if untimed else "."),
     ]
@@ -126,17 +131,17 @@ def _check_free(outputs: Outputs) -> None:
 
 
 def _write(
-    agenda: Agenda, workshop: Workshop, outputs: Outputs, charts: bool
+    study_plan: StudyPlan, runner: StudyRunner, outputs: Outputs, charts: bool
 ) -> tuple[list[dict[str, Any]], str, list[str]]:
     outputs.stem.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(outputs.stem.parent / files.LOCK):
-        results = [Results(section, agenda, workshop) for section in agenda.sections]
-        tables, title = [each.table() for each in results], agenda.study.title
+        results = [Results(section, study_plan, runner) for section in study_plan.sections]
+        tables, title = [each.table() for each in results], study_plan.study.title
         sections = [
             (table, each.charts() if charts else [])
             for table, each in zip(tables, results, strict=True)
         ]
-        heading = [f"# {markdown_text(title)}\n"] if len(agenda.study.tables) > 1 else []
+        heading = [f"# {markdown_text(title)}\n"] if len(study_plan.study.tables) > 1 else []
         texts = {
             ".html": html.render("study", title=title, legend=LEGEND, sections=sections),
             ".md": "\n".join([*heading, *(table.as_markdown() for table in tables), LEGEND + "\n"]),

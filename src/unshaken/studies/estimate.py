@@ -6,12 +6,12 @@ from functools import cache
 import torch
 
 from unshaken.attacks import Attack, Spsa, Square, Transfer
-from unshaken.data import Framing
-from unshaken.models import Design, usual_model
+from unshaken.data import Resize
+from unshaken.methods.method import Method
+from unshaken.models import ModelSpec, usual_model
 from unshaken.runtime import Runtime, isolated
-from unshaken.studies.agenda import Measurement, Training
+from unshaken.studies.study_plan import Measurement, Training
 from unshaken.training.defaults import method_of
-from unshaken.training.method import Method
 
 SURVIVING = 0.6  # of the images, on average over an attack
 SUITE_PASSES = {"quick": 20, "standard": 150, "autoattack": 7000}  # per image
@@ -52,16 +52,16 @@ class Stopwatch:
 
     def _rate(self, run: Training, precision: str) -> float:
         config, (channels, *sides) = run.config, run.extent.shape
-        shape = (channels, *(Framing(size=config.image_size).sides if config.image_size else sides))
+        shape = (channels, *(Resize(size=config.image_size).sides if config.image_size else sides))
         model = config.model or usual_model(shape, self._device)
         return self._per_pass(model, shape, run.extent.classes, precision)
 
     def _time(self, name: str, shape: tuple[int, ...], classes: int, precision: str) -> float:
         with isolated(0, self._device):
-            design = Design(name)
-            if framing := design.intake.framing:
-                shape = (framing.channels or 3, *framing.sides)
-            model = design.for_training(shape, classes).to(self._device).eval()
+            spec = ModelSpec(name)
+            if resize := spec.preprocessing.resize:
+                shape = (resize.channels or 3, *resize.sides)
+            model = spec.for_training(shape, classes).to(self._device).eval()
             images = torch.rand(2, *shape, device=self._device)
             runtime = Runtime.tuned(model, images, precision)
             while True:  # until the batch is a usual one, or slow enough to tell

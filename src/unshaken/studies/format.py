@@ -16,7 +16,7 @@ from unshaken import attacks
 from unshaken.errors import InputError, choose, unknown
 from unshaken.evaluation import suites
 from unshaken.runs.config import read_yaml
-from unshaken.settings import Count, Seed, Settings, Share
+from unshaken.settings import Count, Proportion, Seed, Settings
 
 HERE = Path(__file__).parent
 NAMES_UNDER = ("title", "tables", "rows", "columns", "published", "notes")
@@ -80,7 +80,7 @@ class Measure(Settings):
     limit: Count | None = None
     balanced: bool = True
     """Sample the `limit` in the classes' proportions. If false, take the first images."""
-    below: Share | None = None
+    below: Proportion | None = None
     """Give the share of seeds whose accuracy is below this, in place of the mean accuracy."""
 
     @model_validator(mode="after")

@@ -8,21 +8,21 @@ from safetensors.torch import load_file
 from torch import nn
 
 from unshaken import models
+from unshaken.distributed import World
 from unshaken.errors import InputError, choose
 from unshaken.evaluation.api import evaluate
-from unshaken.evaluation.candidate import Candidate
 from unshaken.evaluation.masking import masking_curves
 from unshaken.findings import to_stored
 from unshaken.runs import RunFolder, files, load
-from unshaken.runtime import Team
-from unshaken.studies.agenda import Measurement, Training
+from unshaken.runs.loaded_model import LoadedModel
 from unshaken.studies.format import Measure
+from unshaken.studies.study_plan import Measurement, Training
 
 Reading = dict[str, Any]
 """A `value`, and perhaps the count of `images`, `findings` and `curves`."""
 
 
-def take(job: Measurement, runs: Path, scratch: Path, team: Team, progress: bool) -> Reading:
+def take(job: Measurement, runs: Path, scratch: Path, world: World, progress: bool) -> Reading:
     """An attack keeps its finished chunks in `scratch`, so that it can be continued."""
     measure, config, run = job.measure, job.run.config, RunFolder(runs / job.run.key)
     if measure.metric:
@@ -30,13 +30,15 @@ def take(job: Measurement, runs: Path, scratch: Path, team: Team, progress: bool
     weights = None
     if measure.averaged is not None:
         weights = scratch / "mixed.safetensors"
-        team.led(lambda: _mix(run, measure, scratch / "mixed.safetensors"))
-    candidate = Candidate(
+        world.on_leader(lambda: _mix(run, measure, scratch / "mixed.safetensors"))
+    loaded = LoadedModel(
         run.path, weights, _own_code(job.run), measure.which, measure.live, moved_data=config.data
     )
     shared: dict[str, Any] = {"limit": measure.limit, "seed": config.seed, "device": config.device}
     if measure.masking:
-        curves = team.led(lambda: masking_curves(candidate, steps=measure.masking or 1, **shared))
+        curves = world.on_leader(
+            lambda: masking_curves(loaded, steps=measure.masking or 1, **shared)
+        )
         return {
             "value": curves.pgd_accuracy[-1][1],
             **to_stored(curves.findings),
@@ -51,7 +53,7 @@ def take(job: Measurement, runs: Path, scratch: Path, team: Team, progress: bool
         shared["eps"] = 0
     if not measure.balanced:
         shared["first"] = shared.pop("limit")
-    result = evaluate(candidate, **shared, batch_size=config.micro_batch_size, progress=progress)
+    result = evaluate(loaded, **shared, batch_size=config.micro_batch_size, progress=progress)
     return {"value": result.robust_accuracy, "images": result.count, **to_stored(result.findings)}
 
 

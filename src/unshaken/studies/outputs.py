@@ -10,7 +10,7 @@ from unshaken import migrations
 from unshaken.errors import InputError
 from unshaken.models.sources import file_digest
 from unshaken.runs import files
-from unshaken.studies.agenda import Choices
+from unshaken.studies.study_plan import Choices
 
 SUFFIXES = (".html", ".md", ".tex", ".csv")
 

@@ -12,10 +12,10 @@ from unshaken.reports.plots import Chart, Line
 from unshaken.reports.tables import Table
 from unshaken.runs import RunFolder
 from unshaken.studies import scaling
-from unshaken.studies.agenda import Agenda, Measurement, Section
 from unshaken.studies.format import Figure, Published
 from unshaken.studies.measuring import Reading
-from unshaken.studies.working import Workshop
+from unshaken.studies.runner import StudyRunner
+from unshaken.studies.study_plan import Measurement, Section, StudyPlan
 
 LEGEND = (
     "Shares are in percent, as the mean ± the standard deviation over seeds. "
@@ -65,8 +65,8 @@ class Cell:
 class Results:
     """Of one table."""
 
-    def __init__(self, section: Section, agenda: Agenda, workshop: Workshop) -> None:
-        self.section, self.agenda, self.workshop = section, agenda, workshop
+    def __init__(self, section: Section, study_plan: StudyPlan, runner: StudyRunner) -> None:
+        self.section, self.study_plan, self.runner = section, study_plan, runner
         self.cells = {
             row: {column: self._cell(row, column, jobs) for column, jobs in columns.items()}
             for row, columns in section.cells.items()
@@ -88,7 +88,7 @@ class Results:
                     **{"mean": cell.mean, "deviation": cell.deviation, "seeds": len(cell.readings)},
                     "published": cell.published and cell.published.mean,
                     "published_deviation": cell.published and cell.published.deviation,
-                    **{"images": cell.images, "scale": self.agenda.choices.scale},
+                    **{"images": cell.images, "scale": self.study_plan.choices.scale},
                     **{"failure": cell.failure, "conditions": conditions},
                 }
 
@@ -97,16 +97,16 @@ class Results:
         return [chart for chart in (*drawn, *self._masking()) if any(len(n.y) for n in chart.lines)]
 
     def _cell(self, row: str, column: str, jobs: Sequence[Measurement]) -> Cell:
-        grid, failures = self.section.grid, self.workshop.failures
+        grid, failures = self.section.grid, self.runner.failures
         published = dict(zip(grid.columns, grid.published.get(row, ()), strict=False)).get(column)
         failure = next((failures[job.key] for job in jobs if job.key in failures), None)
-        return Cell(jobs, [*filter(None, map(self.workshop.reading, jobs))], failure, published)
+        return Cell(jobs, [*filter(None, map(self.runner.reading, jobs))], failure, published)
 
     def _conditions(self) -> Iterator[str]:
-        choices, jobs = self.agenda.choices, list(self.section.measurements())
+        choices, jobs = self.study_plan.choices, list(self.section.measurements())
         if choices.scale < 1:
             yield scaling.description(choices.scale)
-        for name, other in self.agenda.replaced.items():
+        for name, other in self.study_plan.replaced.items():
             if any(job.run.config.data == other for job in jobs):
                 yield f"Other data: {other.rpartition('/')[2] or other} stands in for {name}."
         if choices.seeds and choices.seeds < len(self.section.grid.seeds):
@@ -164,7 +164,7 @@ class Results:
     def _history(self, row: str) -> list[dict[str, float]]:
         """The mean over the seeds that have finished."""
         runs = (job.run for job in next(iter(self.cells[row].values())).jobs)
-        folders = [self.workshop.runs / run.key for run in runs if self.workshop.is_trained(run)]
+        folders = [self.runner.runs / run.key for run in runs if self.runner.is_trained(run)]
         epochs = zip(*(RunFolder(folder).history() for folder in folders), strict=False)
         return [
             {key: statistics.fmean(each[key] for each in rows) for key in rows[0]}

@@ -1,1 +1,1 @@
-"""One loop, the parts that it runs, and the presets that combine them."""
+"""From a config to a trained model: planning, the trainer, the loop, and checkpoints."""

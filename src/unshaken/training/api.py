@@ -10,20 +10,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from unshaken.distributed import World, join_world
 from unshaken.errors import InputError, require
+from unshaken.methods.method import Method
 from unshaken.progress import Display
 from unshaken.runs import Config, RunFolder, load
 from unshaken.runs.loading import built_in_model
-from unshaken.runtime import Runtime, Team, isolated, join_team, reusing_memory
+from unshaken.runtime import Runtime, isolated, reusing_memory
 from unshaken.runtime.hardware import on_this_machine
 from unshaken.runtime.memory import advising_on_memory
-from unshaken.training.claiming import Claim
+from unshaken.training.callbacks import Callback
 from unshaken.training.loop import Loop, Run
-from unshaken.training.method import Method
+from unshaken.training.output_folder import OutputFolder
 from unshaken.training.plan import Objects, Plan
 from unshaken.training.planning import make_plan
 from unshaken.training.summary import summary
-from unshaken.training.watching import Callback
 
 
 def train(
@@ -95,8 +96,8 @@ def train(
         checkpoint_minutes=checkpoint_minutes,
         tensorboard=tensorboard,
     )
-    claim = None if out is None else Claim(Path(out))
-    return train_from(config, claim, objects, join_team(distributed), progress, callbacks)
+    output = None if out is None else OutputFolder(Path(out))
+    return train_from(config, output, objects, join_world(distributed), progress, callbacks)
 
 
 def resume(
@@ -119,45 +120,45 @@ def resume(
 
     Whatever the run took from Python objects or from code, pass again.
     """
-    run, team = RunFolder(folder), join_team(distributed)
-    config, facts = run.config(), run.facts()
-    if facts.finished:
+    run, world = RunFolder(folder), join_world(distributed)
+    config, info = run.config(), run.info()
+    if info.finished:
         return _finished(run, model, trust)
     if model is None:
         model = built_in_model(run, config)
     names, objects = _sort(trust, model=model, data=data, val=val, method=method)
     if device:
-        team.device(device)  # one that is asked for must be there
+        world.device(device)  # one that is asked for must be there
     place = str(device or config.device)
-    if team.size > 1 and place.startswith("cuda"):
-        place = f"cuda:{team.local_rank}"
+    if world.size > 1 and place.startswith("cuda"):
+        place = f"cuda:{world.local_rank}"
     names |= on_this_machine(place, config.precision)
     names["precision"] = precision or names["precision"]
     names["micro_batch_size"] = micro_batch_size or config.micro_batch_size
     names["accelerate"] = accelerate or config.accelerate
-    claim = Claim(run.path, resuming=True)
-    return train_from(config.but(**names), claim, objects, team, progress, callbacks)
+    output = OutputFolder(run.path, resuming=True)
+    return train_from(config.but(**names), output, objects, world, progress, callbacks)
 
 
 def train_from(
     config: Config,
-    claim: Claim | None,
+    output: OutputFolder | None,
     objects: Objects,
-    team: Team,
+    world: World,
     progress: bool,
     callbacks: Callback | Sequence[Callback] = (),
 ) -> Run:
-    start, display = time.monotonic(), Display(progress and team.leads)
-    callbacks = _checked_watchers(config, claim, callbacks)
-    device, stored = team.device(config.device), None
-    if claim and claim.resuming and RunFolder(claim.path).state.exists():
-        stored = RunFolder(claim.path)
+    start, display = time.monotonic(), Display(progress and world.is_leader)
+    callbacks = _checked_watchers(config, output, callbacks)
+    device, stored = world.device(config.device), None
+    if output and output.resuming and RunFolder(output.path).state.exists():
+        stored = RunFolder(output.path)
     with isolated(config.seed, device), reusing_memory(), ExitStack() as stack:
         with advising_on_memory("Lower image_size, or use a smaller model."):
-            plan = _agreed(make_plan(config, objects, device, team, display, stored))
+            plan = _agreed(make_plan(config, objects, device, world, display, stored))
             loop = Loop(plan, display, start, callbacks)
-        folder = team.led(lambda: stack.enter_context(claim.held(plan))) if claim else None
-        if folder and team.led(lambda: folder.facts().finished):
+        folder = world.on_leader(lambda: stack.enter_context(output.held(plan))) if output else None
+        if folder and world.on_leader(lambda: folder.info().finished):
             # In the plain layout, as a run delivers it: the other rounds differently.
             model = Runtime(device).arrange(plan.model).to(plan.home)
             return _finished(folder, model, objects.trust)
@@ -166,26 +167,26 @@ def train_from(
 
 
 def _finished(run: RunFolder, model: nn.Module | str | None, trust: bool) -> Run:
-    best, facts = load(run.path, model=model, trust=trust), run.facts()
-    return Run(best, run.history(), run.config(), facts.best_epoch or 0, facts.found, run.path)
+    best, info = load(run.path, model=model, trust=trust), run.info()
+    return Run(best, run.history(), run.config(), info.best_epoch or 0, info.found, run.path)
 
 
 def _agreed(plan: Plan) -> Plan:
     """Processes with different data or settings would train on, and silently go wrong."""
-    hashes = plan.facts.hashes
+    hashes = plan.info.hashes
     ours = plan.config.model_dump(exclude={"model", "weights", "data", "val"})
-    views = plan.team.collect(ours | {"data": hashes["data"], "val": hashes["val"]})
+    views = plan.world.all_gather(ours | {"data": hashes["data"], "val": hashes["val"]})
     if differing := [key for key in views[0] if any(view[key] != views[0][key] for view in views)]:
         raise InputError(f"The processes differ in: {', '.join(differing)}. Give all the same.")
     return plan
 
 
 def _checked_watchers(
-    config: Config, claim: Claim | None, callbacks: Callback | Sequence[Callback]
+    config: Config, output: OutputFolder | None, callbacks: Callback | Sequence[Callback]
 ) -> Sequence[Callback]:
     if config.tensorboard:
         require("tensorboard", "tensorboard")
-        if claim is None:
+        if output is None:
             raise InputError("TensorBoard's files need a folder to go to. Give out as well.")
     listed: Any = callbacks if isinstance(callbacks, list | tuple) else [callbacks]
     if not all(map(callable, listed)):

@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor
 
+from unshaken.distributed import Shard
 from unshaken.errors import InputError
-from unshaken.runtime import Network, Share
-from unshaken.training.clock import Clock
-from unshaken.training.crossing import Crossing
-from unshaken.training.method import Method
-from unshaken.training.parts import Hybrid
-from unshaken.training.parts.adversaries import Adversary, Assault
-from unshaken.training.parts.watchdog import Watch
-from unshaken.training.step import Step
+from unshaken.methods.boundary import BoundaryTracker
+from unshaken.methods.clock import Clock
+from unshaken.methods.method import Method
+from unshaken.methods.parts import Hybrid
+from unshaken.methods.parts.attacks import Assault, TrainingAttack
+from unshaken.methods.parts.watchdog import Watch
+from unshaken.methods.step import Step
+from unshaken.runtime import Network
 
 
 class Attacker:
@@ -28,12 +29,12 @@ class Attacker:
         self._keeps = method.boundary if "boundary" in method.views else None
 
     @property
-    def attack(self) -> Adversary | None:
+    def attack(self) -> TrainingAttack | None:
         return self.watch.attack if self.watch else self.method.attack
 
     @torch.no_grad()
     def glance(
-        self, images: Tensor, labels: Tensor, share: Share, clock: Clock, usual_loss: float | None
+        self, images: Tensor, labels: Tensor, share: Shard, clock: Clock, usual_loss: float | None
     ) -> Tensor | None:
         """The hybrid attack's clean logits. The host reads their loss, so no recording holds it."""
         if not isinstance(hybrid := self.attack, Hybrid):
@@ -56,7 +57,7 @@ class Attacker:
             ensembling.remember(step, "clean", self.tables, self.images)
         if (attack := clock.branch(lambda: self.attack)) is None:
             return
-        crossing = Crossing(step.labels, self._keeps)
+        crossing = BoundaryTracker(step.labels, self._keeps)
         alarmed = glance is not None and clock.branch(lambda: self._alarmed)
         step.images["adversarial"] = attack(
             Assault(

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unshaken.data import Framing, Images, as_floats
+from unshaken.data import Images, Resize, as_floats
 from unshaken.data.augment import DRAWS, FROM_FILES, augmentation
-from unshaken.data.pictures import Pictures
+from unshaken.data.picture_files import Pictures
+from unshaken.distributed import SINGLE_PROCESS, Shard, World
 from unshaken.runs.config import Phase
-from unshaken.runtime import ALONE, Runtime, Share, Team
+from unshaken.runtime import Runtime
 from unshaken.runtime.memory import spare_memory
 
 RESIDENT_BYTES = 2**28  # on a CPU, where the system's file cache serves a larger set as quickly
@@ -26,7 +27,7 @@ class Batch(NamedTuple):
     labels: Tensor
     indices: Tensor
     """Each image's position in the caller's data."""
-    share: Share
+    share: Shard
 
 
 def batch_sizes(count: int, size: int) -> list[int]:
@@ -53,10 +54,10 @@ class Batches:
     def in_order(self, size: int) -> Iterator[Batch]:
         parts = torch.arange(len(self.labels)).split(size) if len(self.labels) else ()
         for rows, pixels in self._fetched(parts, self.images.read):
-            yield self._batch(pixels, rows, ALONE.share_of(len(rows)))
+            yield self._batch(pixels, rows, SINGLE_PROCESS.shard_of(len(rows)))
 
     def shuffled(
-        self, seed: int, phase: Phase, team: Team, skip: int = 0, overfitting: bool = False
+        self, seed: int, phase: Phase, world: World, skip: int = 0, overfitting: bool = False
     ) -> Iterator[Batch]:
         """This process's share of an epoch's batches, after the first `skip` of them.
 
@@ -66,15 +67,15 @@ class Batches:
         order = torch.randperm(count, generator=chance)
         draws = torch.rand(count, DRAWS, generator=chance)
         sizes = batch_sizes(count, phase.batch_size or count)
-        shares = [team.share_of(size) for size in sizes[skip:]]
-        framing = Framing(size=phase.image_size) if phase.image_size else None
+        shares = [world.shard_of(size) for size in sizes[skip:]]
+        resize = Resize(size=phase.image_size) if phase.image_size else None
 
         def read(rows: Tensor) -> Tensor:
             if self.augment != FROM_FILES:
                 return self.images.read(rows)
             pictures = self.images.pixels
             assert isinstance(pictures, Pictures)  # other data is refused
-            target = pictures.framing.but(size=phase.image_size or pictures.framing.size)
+            target = pictures.resize.but(size=phase.image_size or pictures.resize.size)
             return pictures.crops(self.images.positions[rows], draws[rows], target, phase.shrink)
 
         if self._resident is not None:
@@ -83,9 +84,9 @@ class Batches:
         draws_on_device = draws.to(self.runtime.device)
         for share, (rows, pixels) in zip(shares, self._fetched(parts, read), strict=True):
             pixels = augmentation(self.augment, overfitting)(pixels, draws_on_device[rows])
-            yield self._batch(framing.batch(pixels) if framing else pixels, rows, share)
+            yield self._batch(resize.batch(pixels) if resize else pixels, rows, share)
 
-    def _batch(self, pixels: Tensor, rows: Tensor, share: Share) -> Batch:
+    def _batch(self, pixels: Tensor, rows: Tensor, share: Shard) -> Batch:
         images = as_floats(self.runtime.place(pixels), self.dtype)
         return Batch(images, self.labels[rows], self._indices[rows], share)
 

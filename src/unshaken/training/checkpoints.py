@@ -8,22 +8,23 @@ from typing import Any
 import torch
 
 from unshaken import migrations, models
+from unshaken.distributed import World
 from unshaken.errors import InputError
 from unshaken.findings import to_stored
+from unshaken.methods.parts.guard import History
 from unshaken.models.signature import Signature, computes_alike, signature
-from unshaken.runs import Config, Facts, RunFolder, files
+from unshaken.runs import Config, RunFolder, RunInfo, files
 from unshaken.runs.config import FROM_PYTHON
 from unshaken.runs.history import JOURNAL, HistoryWriter, read_journal
-from unshaken.runtime import Network, Team
+from unshaken.runtime import Network
 from unshaken.training.delivering import Delivery
 from unshaken.training.findings import shows_collapse, training_findings
-from unshaken.training.parts.guard import History
 from unshaken.training.plan import Plan
 from unshaken.training.trainer import Trainer
 from unshaken.training.validation import Best
 
 
-class Record:
+class Checkpointer:
     """Randomness needs no saving: each step's and each epoch's follows from the run's seed."""
 
     def __init__(self, plan: Plan, trainer: Trainer, start: float) -> None:
@@ -52,11 +53,11 @@ class Record:
     def seconds(self) -> float:
         return round(time.monotonic() - self.start, 3)
 
-    def facts(self, finished: bool) -> Facts:
+    def info(self, finished: bool) -> RunInfo:
         best = self.best[False]
         epochs = len(self.history)
         found = training_findings(self.plan, epochs, best, self.collapse, self.stopped_early)
-        return self.plan.facts.but(best_epoch=best.epoch, finished=finished, **to_stored(found))
+        return self.plan.info.but(best_epoch=best.epoch, finished=finished, **to_stored(found))
 
     def add(self, row: dict[str, float]) -> None:
         self.history.append(row)
@@ -90,15 +91,17 @@ class Record:
                 self._publish(folder)
             files.write_tree(folder.state, state)
 
-        self.plan.team.led(write)
+        self.plan.world.on_leader(write)
 
     def restore(self, folder: RunFolder) -> float | None:
         """The share of the run that is done, or None if there is no checkpoint."""
         path = folder.state
-        if not (state := self.plan.team.led(lambda: path.exists() and files.read_tree(path))):
+        if not (
+            state := self.plan.world.on_leader(lambda: path.exists() and files.read_tree(path))
+        ):
             return None
         state = migrations.checkpoint(state, self.plan.training.indices, self.plan.index_size)
-        self.history = state.get("history") or self.plan.team.led(
+        self.history = state.get("history") or self.plan.world.on_leader(
             lambda: read_journal(folder.path, state["epochs_done"])
         )
         try:
@@ -121,15 +124,15 @@ class Record:
     def finish(self, folder: RunFolder) -> None:
         def write() -> None:
             HistoryWriter(folder.path).write_table(self.history)
-            folder.write_facts(self.facts(finished=True))
+            folder.write_info(self.info(finished=True))
             folder.state.unlink(missing_ok=True)
             (folder.path / JOURNAL).unlink(missing_ok=True)
 
-        self.plan.team.led(write)
+        self.plan.world.on_leader(write)
 
     def _signature(self) -> Signature:
         plan = self.plan
-        return signature(plan.model, plan.facts.image_shape) if plan.has_own_network else {}
+        return signature(plan.model, plan.info.image_shape) if plan.has_own_network else {}
 
     def _publish(self, folder: RunFolder) -> None:
         for live, network in self.networks.items():
@@ -139,7 +142,7 @@ class Record:
             if best.weights and self._written.get(live) != best.epoch:
                 self.delivery.write(folder.weights("best", live), best.weights, best.temperature)
                 self._written[live] = best.epoch
-        folder.write_facts(self.facts(finished=False))
+        folder.write_info(self.info(finished=False))
 
 
 def _state_of(trainer: Trainer) -> dict[str, Any]:
@@ -147,7 +150,7 @@ def _state_of(trainer: Trainer) -> dict[str, Any]:
     return {
         "step": trainer.clock.step,
         "epochs": {"origin": trainer.clock.origin, "batches": trainer.clock.batches},
-        "diagnostics": trainer.team.collect(trainer.diagnostics.state_dict()),
+        "diagnostics": trainer.world.all_gather(trainer.diagnostics.state_dict()),
         "history": trainer.history[-1:],
         "model": trainer.network.module.state_dict(),
         "optimiser": {str(k): v for k, v in trainer.optimiser.state_dict()["state"].items()},
@@ -161,7 +164,7 @@ def _restore(trainer: Trainer, state: dict[str, Any], history: History) -> None:
     trainer.clock.step = state["step"]
     trainer.clock.origin = tuple(state["epochs"]["origin"])
     trainer.clock.batches = state["epochs"]["batches"] or trainer.clock.batches
-    ours = state["diagnostics"][trainer.team.rank :: trainer.team.size]  # the team may be another
+    ours = state["diagnostics"][trainer.world.rank :: trainer.world.size]  # the team may be another
     trainer.diagnostics.restore(ours, trainer.network.runtime.device)
     trainer.history = list(state["history"])
     trainer.network.module.load_state_dict(state["model"])
@@ -181,7 +184,7 @@ def _restore(trainer: Trainer, state: dict[str, Any], history: History) -> None:
             entry[key] = torch.empty_like(like, device=device).copy_(moment)
 
 
-def how_to_continue(folder: Path, config: Config, team: Team) -> str:
+def how_to_continue(folder: Path, config: Config, world: World) -> str:
     objects = [key for key in ("model", "data", "val") if getattr(config, key) == FROM_PYTHON]
     if any(term.get("kind") == "custom" for term in config.parts["loss"]):
         objects.append("method")
@@ -192,8 +195,8 @@ def how_to_continue(folder: Path, config: Config, team: Team) -> str:
     words = ["unshaken", "resume", f"./{path}" if path.startswith("-") else path]
     if config.model and models.runs_code(config.model):
         words += ["--model", config.model, *["--trust"] * config.model.endswith(".pt2")]
-    if team.on_this_machine < team.size:
+    if world.local_size < world.size:
         return f"To continue, start the same job again. On one machine: {shlex.join(words)}"
-    if team.size > 1:
-        words += ["--devices", str(team.size)]
+    if world.size > 1:
+        words += ["--devices", str(world.size)]
     return f"To continue: {shlex.join(words)}"

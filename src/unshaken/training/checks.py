@@ -4,9 +4,9 @@ from torch import Tensor, nn
 
 from unshaken.data.arrays import read_pixels
 from unshaken.errors import InputError
-from unshaken.training.method import Method
-from unshaken.training.parts import Custom
-from unshaken.training.parts.perturbation import perturbable
+from unshaken.methods.method import Method
+from unshaken.methods.parts import Custom
+from unshaken.methods.parts.perturbation import perturbable
 
 
 def check_batch(images: Tensor) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 from unshaken import models
 from unshaken.data import Source
+from unshaken.methods import presets
+from unshaken.methods.method import Method
 from unshaken.runs import Config, RunFolder, is_run
 from unshaken.runs.loading import built_in_model
-from unshaken.training import presets
-from unshaken.training.method import Method
 
 FLAT = ("epochs", "batch_size", "lr")  # settings of a method that a config holds at its top level
 
@@ -39,12 +39,12 @@ def with_run_resolved(config: Config, source: Source) -> Config:
     name = config.model
     if name and name not in models.ARCHITECTURES and is_run(name):
         run = RunFolder(name)
-        origin, sides = run.config(), run.facts().image_shape[1:]
+        origin, sides = run.config(), run.info().image_shape[1:]
         config = config.but(
             model=built_in_model(run, origin),
             activation=origin.activation,
             weights=config.weights or str(run.weights("best")),
-            image_size=config.image_size or origin.image_size or (source.own_framing and sides),
+            image_size=config.image_size or origin.image_size or (source.own_resize and sides),
         )
     return config.but(
         model=config.model and models.portable_name(config.model),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from unshaken.data import as_floats
 from unshaken.findings import Finding
 from unshaken.models import calibration, parameter_type
-from unshaken.models.notes import Outputs
+from unshaken.models.metadata import Outputs
 from unshaken.models.signature import signature
 from unshaken.runs import files
 from unshaken.runtime import Runtime, duplicate
@@ -23,7 +23,7 @@ class Delivery:
         self.plan = plan
 
     def model(self, weights: Weights, temperature: float, found: Iterable[Finding]) -> nn.Module:
-        model = self.plan.facts.intake.attach(self._calibrated(weights, temperature))
+        model = self.plan.info.preprocessing.attach(self._calibrated(weights, temperature))
         return self.plan.provenance.with_findings(found).attach(model)
 
     def write(self, path: Path, weights: Weights, temperature: float) -> None:
@@ -31,7 +31,7 @@ class Delivery:
         outputs = Outputs(temperature=left)
         if self.plan.has_own_network:
             model = self._calibrated(weights, temperature)
-            outputs = outputs.but(signature=signature(model, self.plan.facts.image_shape))
+            outputs = outputs.but(signature=signature(model, self.plan.info.image_shape))
         files.write_tensors(path, scaled, **outputs.as_text())
 
     def _calibrated(self, weights: Weights, temperature: float) -> nn.Module:

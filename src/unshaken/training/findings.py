@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from unshaken.findings import Finding, finding
+from unshaken.methods.method import Method
 from unshaken.statistics import clearly_below
-from unshaken.training.method import Method
 from unshaken.training.plan import Plan
 from unshaken.training.validation import Best
 

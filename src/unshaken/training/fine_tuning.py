@@ -8,11 +8,11 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from unshaken.data import Images, as_floats
 from unshaken.data.sampling import first_of_each_class
+from unshaken.methods.method import Method
+from unshaken.methods.parts import Consistency, CrossEntropy
+from unshaken.methods.parts.perturbation import perturbable
 from unshaken.runtime import Runtime, evaluation_mode
 from unshaken.runtime.hardware import at_least_two
-from unshaken.training.method import Method
-from unshaken.training.parts import Consistency, CrossEntropy
-from unshaken.training.parts.perturbation import perturbable
 from unshaken.training.splits import Splits
 
 WARMUP = 0.5

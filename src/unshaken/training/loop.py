@@ -8,8 +8,11 @@ from pathlib import Path
 
 from torch import nn
 
+from unshaken.acceleration import accelerator as acceleration
+from unshaken.distributed.world import LostContactError
 from unshaken.errors import DivergedError, Interrupted, TrainingError
 from unshaken.findings import Finding
+from unshaken.methods.clock import Countdown
 from unshaken.models import parameter_type
 from unshaken.progress import Display, Tick, duration
 from unshaken.runs import Config, RunFolder, files
@@ -17,15 +20,12 @@ from unshaken.runtime import reseed
 from unshaken.runtime.isolation import seed_for
 from unshaken.runtime.memory import advising_on_memory
 from unshaken.runtime.signals import Pending, deferring_signals
-from unshaken.runtime.team import LostContactError
-from unshaken.training import acceleration
 from unshaken.training.batches import Batches, batch_sizes
-from unshaken.training.checkpoints import Record, how_to_continue
-from unshaken.training.clock import Countdown
+from unshaken.training.callbacks import Callback, Epoch, tensorboard
+from unshaken.training.checkpoints import Checkpointer, how_to_continue
 from unshaken.training.plan import Plan
 from unshaken.training.trainer import Trainer
 from unshaken.training.validation import Validator
-from unshaken.training.watching import Callback, Epoch, tensorboard
 
 OVERFITTING_LINE = (
     "Overfitting after epoch {}: the learning rate stays up, and weights are averaged."
@@ -55,11 +55,11 @@ class Loop:
     def __init__(
         self, plan: Plan, display: Display, start: float, callbacks: Sequence[Callback] = ()
     ) -> None:
-        self.plan, self.team, self.display, self.callbacks = plan, plan.team, display, callbacks
+        self.plan, self.world, self.display, self.callbacks = plan, plan.world, display, callbacks
         runtime, dtype = plan.runtime, parameter_type(plan.model)
-        if self.team.size > 1:  # the user's own code may have initialised each copy differently
+        if self.world.size > 1:  # the user's own code may have initialised each copy differently
             plan.model.load_state_dict(
-                self.team.led(lambda: files.snapshot(plan.model.state_dict()))
+                self.world.on_leader(lambda: files.snapshot(plan.model.state_dict()))
             )
         self.batches = Batches(plan.training, runtime, dtype, str(plan.config.augment))
         self.trainer = Trainer(
@@ -70,12 +70,12 @@ class Loop:
             batches=self._batches_at(0),
             images=plan.index_size,
             runtime=runtime,
-            team=self.team,
+            world=self.world,
         )
         if plan.config.minutes:
-            self.trainer.clock = Countdown(self._batches_at(0), self.team)
+            self.trainer.clock = Countdown(self._batches_at(0), self.world)
         self.validator = Validator(plan, self.trainer.network)
-        self.record = Record(plan, self.trainer, start)
+        self.record = Checkpointer(plan, self.trainer, start)
         self.folder: RunFolder | None = None
         self._acceleration: tuple[str, ...] = ()
         self._pending, self._saved_at = Pending(), start
@@ -109,7 +109,7 @@ class Loop:
             self._save(epoch_is_new=False)  # so that resuming never needs the starting weights
         elif clock.step:
             self.display.say(f"Continuing from step {clock.batch} of epoch {clock.epoch + 1}.")
-        if folder and self.plan.config.tensorboard and self.team.leads:
+        if folder and self.plan.config.tensorboard and self.world.is_leader:
             self._charts = stack.enter_context(tensorboard(folder.path, self.record.history))
         self._accelerate(stack)
         if isinstance(clock, Countdown):
@@ -121,12 +121,12 @@ class Loop:
         wanted = config.accelerate != "never" and runtime.device.type in acceleration.RECORDERS
         if wanted and not runtime.micro_batch_size and not clock.finished:
             phase = self.plan.phase(self.record.epoch_began)
-            batch = next(self.batches.shuffled(config.seed, phase, self.team))
+            batch = next(self.batches.shuffled(config.seed, phase, self.world))
             seconds = config.minutes and 60 * config.minutes - self.record.seconds
             accelerator = acceleration.Accelerator(self.trainer, self.display)
             accelerator.prepare(batch, config.accelerate == "compile", seconds)
             stack.callback(self._release, accelerator)
-            self.team.collect(None)  # some may compile for longer than a step may wait
+            self.world.all_gather(None)  # some may compile for longer than a step may wait
 
     def _release(self, accelerator: acceleration.Accelerator) -> None:
         """Which frees its graphs."""
@@ -144,8 +144,8 @@ class Loop:
             self._guard_against_overfitting()
         overfitting = self.trainer.overfitting is not None
         order, phase = seed_for(seed, "order", clock.epoch), self.plan.phase(record.epoch_began)
-        for batch in self.batches.shuffled(order, phase, self.team, clock.batch, overfitting):
-            reseed(seed_for(seed, clock.step, self.team.rank), self.plan.runtime.device)
+        for batch in self.batches.shuffled(order, phase, self.world, clock.batch, overfitting):
+            reseed(seed_for(seed, clock.step, self.world.rank), self.plan.runtime.device)
             self.trainer.step(*batch)
             advance(clock.progress)
             if clock.finished or clock.batch == 0:
@@ -166,7 +166,7 @@ class Loop:
         epoch = int(figures["epoch"])
         row: dict[str, float] = {"epoch": epoch}
         if selection.stop_on_drop is not None:
-            probe = self.team.led(lambda: self.validator.probe(self.trainer.network))
+            probe = self.world.on_leader(lambda: self.validator.probe(self.trainer.network))
             row["probe_robust_accuracy"] = probe
             before = record.history[-1]["probe_robust_accuracy"] if record.history else 0
             if before - probe > selection.stop_on_drop:
@@ -188,14 +188,14 @@ class Loop:
         record.add(row := row | figures | {"seconds": record.seconds})
         self._save(epoch_is_new=True)
         self.display.say(EPOCH_LINE.format(**row, time=duration(row["seconds"])))
-        self.team.led(lambda: self._announce(row))
+        self.world.on_leader(lambda: self._announce(row))
         self._heed_signals()
 
     def _announce(self, row: dict[str, float]) -> None:
         self._charts(row)
         for callback in self.callbacks:
             weights, record = self.trainer.delivered.module.state_dict(), self.record
-            found = record.facts(finished=False).found
+            found = record.info(finished=False).found
             latest = record.delivery.model(weights, record.temperatures[False], found)
             callback(Epoch(dict(row), latest, self.folder.path if self.folder else None))
 
@@ -207,7 +207,7 @@ class Loop:
     def _pause_if_due(self) -> None:
         """Within an epoch. All processes must decide alike."""
         overdue = time.monotonic() - self._saved_at > 60 * self.plan.config.checkpoint_minutes
-        signal, due = self.team.highest(self._pending.signal, overdue)
+        signal, due = self.world.max(self._pending.signal, overdue)
         if signal or due:
             self._save(epoch_is_new=False)
         if signal:
@@ -215,7 +215,7 @@ class Loop:
 
     def _heed_signals(self) -> None:
         """Just after a save."""
-        (signal,) = self.team.highest(self._pending.signal)
+        (signal,) = self.world.max(self._pending.signal)
         if signal:
             raise self._interruption(signal)
 
@@ -224,10 +224,10 @@ class Loop:
 
     def _way_on(self) -> str:
         assert self.folder is not None
-        return how_to_continue(self.folder.path, self.plan.config, self.team)
+        return how_to_continue(self.folder.path, self.plan.config, self.world)
 
     def _result(self, finished: bool = True) -> Run:
-        best, findings = self.record.best[False], self.record.facts(finished).found
+        best, findings = self.record.best[False], self.record.info(finished).found
         model = self.record.delivery.model(best.weights or {}, best.temperature, findings)
         model = model.to(self.plan.home)
         path = self.folder.path if self.folder else None

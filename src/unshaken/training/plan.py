@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from unshaken.data import Images
+from unshaken.distributed import World
+from unshaken.methods.method import Method
 from unshaken.models import Provenance, runs_code
-from unshaken.runs import Config, Facts
+from unshaken.runs import Config, RunInfo
 from unshaken.runs.config import FROM_PYTHON, Phase
-from unshaken.runtime import Runtime, Team
+from unshaken.runtime import Runtime
 from unshaken.threat import Threat
-from unshaken.training.method import Method
 from unshaken.training.splits import Splits
 
 
@@ -38,12 +39,12 @@ class Objects:
 @dataclass(frozen=True)
 class Plan:
     config: Config
-    facts: Facts
+    info: RunInfo
     method: Method
     threat: Threat
     model: nn.Module
     runtime: Runtime
-    team: Team
+    world: World
     splits: Splits
     provenance: Provenance
     """What the model will have seen, also before this run."""
@@ -69,7 +70,7 @@ class Plan:
 
     @property
     def local_batch_size(self) -> int:
-        return max(1, self.method.batch_size // self.team.size)
+        return max(1, self.method.batch_size // self.world.size)
 
     def phase(self, position: float) -> Phase:
         """The sizes at this share of the run."""

@@ -8,24 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from unshaken import models
-from unshaken.data import Framing, Images, Source, as_floats, loaded, open_data
+from unshaken.data import Images, Resize, Source, as_floats, open_data, read_files
 from unshaken.data.augment import AUGMENTATIONS, FROM_FILES, usual_augmentation
 from unshaken.data.labels import relabelled
 from unshaken.data.mirroring import mirroring_is_safe
+from unshaken.distributed import World
 from unshaken.errors import InputError, choose
-from unshaken.models import Design, Intake, Provenance, hubs
+from unshaken.methods.method import Method
+from unshaken.models import ModelSpec, Preprocessing, Provenance, hubs
 from unshaken.models.class_order import better_fit, in_text_order
-from unshaken.models.design import in_catalogue, is_pretrained
+from unshaken.models.spec import in_catalogue, is_pretrained
 from unshaken.progress import Display
-from unshaken.runs import Config, Facts, RunFolder
+from unshaken.runs import Config, RunFolder, RunInfo
 from unshaken.runs.config import FORMAT, FROM_PYTHON
 from unshaken.runs.folder import run_of, versions
-from unshaken.runtime import Runtime, Team, duplicate, evaluation_mode
+from unshaken.runtime import Runtime, duplicate, evaluation_mode
 from unshaken.runtime.hardware import at_least_two
 from unshaken.runtime.memory import activation_bytes, host_memory, largest_activation, memory_in_use
 from unshaken.training import fine_tuning
 from unshaken.training.defaults import method_of, saved_parts, with_run_resolved
-from unshaken.training.method import Method
 from unshaken.training.plan import Objects, Plan
 from unshaken.training.splits import Splits, split
 
@@ -38,12 +39,12 @@ def make_plan(
     config: Config,
     objects: Objects,
     device: torch.device,
-    team: Team,
+    world: World,
     display: Display,
     resumed: RunFolder | None = None,
 ) -> Plan:
     """`resumed` is a run that has a checkpoint, which makes starting weights needless."""
-    stored = resumed.facts() if resumed else None
+    stored = resumed.info() if resumed else None
     _check_objects_are_given(config, objects)
     requested = method_of(config, objects.method)
     source = open_data(config.data if objects.data is None else objects.data)
@@ -51,70 +52,68 @@ def make_plan(
     config = _completed(config, objects, source, fresh=stored is None)
 
     # The model says how it wants its images, and the images say which head it needs.
-    design = _design(config, objects, stored)
-    intake = stored.intake if stored else design.intake if design else Intake()
-    source = intake.frame(source, config.image_size, design.channels if design else None)
+    spec = _spec(config, objects, stored)
+    preprocessing = (
+        stored.preprocessing if stored else spec.preprocessing if spec else Preprocessing()
+    )
+    source = preprocessing.applied_to(source, config.image_size, spec.channels if spec else None)
     images = source.training()
     threat.check(images.shape)
-    if design and design.keeps_head and intake.class_names:
-        images = _numbered_as_the_head(images, intake.class_names)
-    elif design and design.keeps_head:
-        images = _in_the_heads_order(images, design, device)
+    if spec and spec.keeps_head and preprocessing.class_names:
+        images = _numbered_as_the_head(images, preprocessing.class_names)
+    elif spec and spec.keeps_head:
+        images = _in_the_heads_order(images, spec, device)
     config = config.but(augment=_named_augmentation(config, source))
     splits = split(
         source,
         images,
         config,
         objects.val,
-        partial(loaded, display=display, team=team),
+        partial(read_files, display=display, world=world),
         needs_test=objects.verdict_follows and not stored,
         most_validated=requested.selection.images,
         resumed=resumed,
     )
     if not config.augment:
         usual = partial(_usual_augmentation, config, source, splits.training, requested)
-        config = config.but(augment=team.led(usual))
-    if design is None:
+        config = config.but(augment=world.on_leader(usual))
+    if spec is None:
         config = _with_usual_model(config, images.shape, device, requested.name)
-        design = _design(config, objects, stored)
-    assert design is not None
-    model, example, classes = _checked_model(design, splits, device)
+        spec = _spec(config, objects, stored)
+    assert spec is not None
+    model, example, classes = _checked_model(spec, splits, device)
 
     pretrained = is_pretrained(config.model or "", config.weights)
     adapt = partial(fine_tuning.adapted, model=model, splits=splits)
     method = method_of(config, objects.method, adapt if pretrained else None)
-    facts = Facts(
+    info = RunInfo(
         image_shape=images.shape,
         classes=classes,
         class_names=images.class_names,
         sizes={"train": len(splits.training), "val": len(splits.validation)},
         hashes=splits.hashes() | {"model": models.digest(model)},
         versions=versions(),
-        framing=source.framing,
-        bgr=design.scaling.bgr,
-        blueprint=stored.blueprint
-        if stored
-        else design.card.blueprint
-        if design.from_hub
-        else None,
+        resize=source.resize,
+        bgr=spec.scaling.bgr,
+        blueprint=stored.blueprint if stored else spec.card.blueprint if spec.from_hub else None,
     )
     runtime = Runtime.tuned(model, example, config.precision)
     runtime = replace(runtime, micro_batch_size=config.micro_batch_size)
     config = config.but(
-        **_of_model(config, design),
+        **_of_model(config, spec),
         **_of_method(config, method),
         format=FORMAT,
         data=source.name or FROM_PYTHON,
-        image_size=source.framing and source.framing.size,
+        image_size=source.resize and source.resize.size,
         **splits.settings,
         eps=threat.eps,
         norm=threat.norm,
-        device=str(device) if team.size == 1 else device.type,
+        device=str(device) if world.size == 1 else device.type,
         precision=runtime.precision,
     )
-    provenance = _provenance(config, splits, resumed or run_of(config.weights) or design)
+    provenance = _provenance(config, splits, resumed or run_of(config.weights) or spec)
     plan = Plan(
-        config, facts, method, threat, model, runtime, team, splits, provenance, objects.home
+        config, info, method, threat, model, runtime, world, splits, provenance, objects.home
     )
     _check_sizes(plan, example)
     if pretrained and not stored:
@@ -143,7 +142,7 @@ def _with_usual_model(
 def _named_augmentation(config: Config, source: Source) -> str | None:
     if name := config.augment or source.usual.get("augment"):
         choose("augmentation", name, AUGMENTATIONS)
-    if name == FROM_FILES and not source.own_framing:
+    if name == FROM_FILES and not source.own_resize:
         raise InputError(f"{FROM_FILES} cuts from picture files. For arrays, use crop-flip.")
     return name
 
@@ -158,7 +157,7 @@ def _usual_augmentation(config: Config, source: Source, images: Images, method: 
     )
 
 
-def _provenance(config: Config, splits: Splits, start: RunFolder | Design) -> Provenance:
+def _provenance(config: Config, splits: Splits, start: RunFolder | ModelSpec) -> Provenance:
     earlier = start.provenance() if isinstance(start, RunFolder) else start.provenance
     seen = [splits.training.fingerprints()]
     if config.select_on == "val":  # otherwise its verdict is labelled anyway
@@ -166,12 +165,12 @@ def _provenance(config: Config, splits: Splits, start: RunFolder | Design) -> Pr
     return earlier.with_findings(()).having_seen(*seen)
 
 
-def _in_the_heads_order(images: Images, design: Design, device: torch.device) -> Images:
+def _in_the_heads_order(images: Images, spec: ModelSpec, device: torch.device) -> Images:
     """A user's trained network may count numbered classes as torchvision does: 0, 1, 10."""
     classes = len(images.class_names or ())
     if (other := in_text_order(images, classes)) is None:
         return images
-    model = design.for_training(images.shape, classes)
+    model = spec.for_training(images.shape, classes)
     dtype = models.parameter_type(model)
 
     def predict(pixels: Tensor) -> Tensor:
@@ -184,11 +183,11 @@ def _in_the_heads_order(images: Images, design: Design, device: torch.device) ->
 
 
 def _checked_model(
-    design: Design, splits: Splits, device: torch.device
+    spec: ModelSpec, splits: Splits, device: torch.device
 ) -> tuple[nn.Module, Tensor, int]:
     """The model on the device, two images that it takes, and its number of classes."""
     images = splits.everything
-    model = design.for_training(
+    model = spec.for_training(
         images.shape, len(images.class_names or ()) or int(images.labels.max()) + 1
     )
     dtype = models.parameter_type(model)
@@ -199,9 +198,9 @@ def _checked_model(
     return model, example, classes
 
 
-def _of_model(config: Config, design: Design) -> dict[str, Any]:
-    name, scaling = config.model or FROM_PYTHON, design.scaling.model_dump(exclude={"bgr"})
-    return {"model": name, "activation": design.usual_activation, **scaling}
+def _of_model(config: Config, spec: ModelSpec) -> dict[str, Any]:
+    name, scaling = config.model or FROM_PYTHON, spec.scaling.model_dump(exclude={"bgr"})
+    return {"model": name, "activation": spec.usual_activation, **scaling}
 
 
 def _of_method(config: Config, method: Method) -> dict[str, Any]:
@@ -214,13 +213,13 @@ def _of_method(config: Config, method: Method) -> dict[str, Any]:
     }
 
 
-def _design(config: Config, objects: Objects, stored: Facts | None) -> Design | None:
+def _spec(config: Config, objects: Objects, stored: RunInfo | None) -> ModelSpec | None:
     model = config.model if objects.model is None else objects.model
     if model is None:
         return None
     if stored and isinstance(model, str) and hubs.names_hub(model):
         model = model.removesuffix(hubs.UNTRAINED) + hubs.UNTRAINED
-    return Design(
+    return ModelSpec(
         duplicate(model) if isinstance(model, nn.Module) else model,
         None if stored else config.weights,
         config.activation,
@@ -259,7 +258,7 @@ def _check_sizes(plan: Plan, example: Tensor) -> None:
     for start in {0.0, *(phase.start for phase in plan.config.phases or ())}:
         phase, images = plan.phase(start), example
         if phase.image_size:
-            images = Framing(size=phase.image_size).batch(example)
+            images = Resize(size=phase.image_size).batch(example)
             models.count_classes(plan.model, images)
         if phase.batch_size == 1:
             models.check_trains_on_one(plan.model, images)
@@ -277,12 +276,12 @@ def _check_memory(plan: Plan, example: Tensor, batch_size: int) -> None:
         # A blurred attack keeps more than a training pass, and each layer needs room to work in.
         passes = (len(plan.method.views) + 0.5) * activation_bytes(forward, example)
         each = passes + WORKING_COPIES * largest_activation(forward, example)
-    count = batch_size / plan.team.size
+    count = batch_size / plan.world.size
     weights = sum(weight.nbytes for weight in plan.model.parameters())
     fixed: float = memory_in_use() + LOADED_LATER + WEIGHT_COPIES * weights
     fixed += count * IMAGE_COPIES * example[0].nbytes
     needed = fixed + each * min(count, plan.config.micro_batch_size or count)
-    if needed > (room := host_memory() / plan.team.on_this_machine):
+    if needed > (room := host_memory() / plan.world.local_size):
         fitting = int((room - fixed) / each)
         advice = f"Set micro_batch_size to {max(2, fitting)} or less, which keeps the batch size"
         advice += (

@@ -14,7 +14,7 @@ from unshaken.data.sampling import distinct, first_of_each_class
 from unshaken.errors import InputError
 from unshaken.runs import Config, RunFolder
 from unshaken.runs.config import FROM_PYTHON
-from unshaken.runs.folder import intake_of
+from unshaken.runs.folder import preprocessing_of
 
 TEST_SHARE = 0.1  # held out for the verdict when the data has no test split
 
@@ -63,7 +63,7 @@ def split(
     if validation is None:
         sizes["val"] = config.val or source.usual.get("val")
     pool = validation or everything
-    if resumed and everything.digest() == resumed.facts().hashes["data"]:
+    if resumed and everything.digest() == resumed.info().hashes["data"]:
         rows = resumed.split_rows(everything.labels, pool, most_validated)
         rows["val"] = rows["val"][rows["val"] < len(pool)]  # its digest will show the change
     else:
@@ -153,7 +153,7 @@ def _separate_splits(
         raise InputError(
             "val names the training data. Leave it out, or give a number of images to hold out."
         )
-    other = intake_of(everything.shape, source.framing, None).frame(other, None, None)
+    other = preprocessing_of(everything.shape, source.resize, None).applied_to(other, None, None)
     validation = beside(other.first_of("val", "test", "all", "train"), True, other)
     shared = torch.isin(validation.fingerprints(), test.fingerprints()).any(1).sum() if test else 0
     if shared > len(validation) / 2:

@@ -4,7 +4,7 @@ from unshaken.training.plan import Plan
 
 
 def summary(plan: Plan) -> str:
-    config, facts, method, processes = plan.config, plan.facts, plan.method, plan.team.size
+    config, info, method, processes = plan.config, plan.info, plan.method, plan.world.size
     weights = sum(parameter.numel() for parameter in plan.model.parameters())
     choosers = "TEST images" if config.select_on == "test" else "validation images"
     length = f"{config.minutes:g} minutes" if config.minutes else f"{config.epochs} epochs"
@@ -17,10 +17,10 @@ def summary(plan: Plan) -> str:
             config.std and f"std {_numbers(config.std)}",
         ],
         "data": [
-            f"{config.data}: {facts.sizes['train']:,} training images",
-            f"{facts.sizes['val']:,} {choosers}",
-            f"{facts.classes} classes",
-            facts.framing,
+            f"{config.data}: {info.sizes['train']:,} training images",
+            f"{info.sizes['val']:,} {choosers}",
+            f"{info.classes} classes",
+            info.resize,
             f"augment {config.augment}",
         ],
         "threat": [plan.threat, method.warmup and f"reached after {method.warmup:.0%} of the run"],

@@ -7,21 +7,22 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from unshaken.distributed import SINGLE_PROCESS, Shard, World
 from unshaken.errors import DivergedError
-from unshaken.runtime import ALONE, Network, Runtime, Share, Team
+from unshaken.methods import presets
+from unshaken.methods.clock import Clock
+from unshaken.methods.diagnostics import Diagnostics
+from unshaken.methods.method import Method
+from unshaken.methods.parts import Cyclic, TwoStep, watchdog
+from unshaken.methods.parts.averaging import Average, Averaging
+from unshaken.methods.parts.guard import History, Onset
+from unshaken.methods.parts.optimisers import set_rates
+from unshaken.methods.parts.perturbation import perturbable
+from unshaken.methods.step import Step
+from unshaken.runtime import Network, Runtime
 from unshaken.threat import Threat
-from unshaken.training import presets
 from unshaken.training.attacker import Attacker
 from unshaken.training.checks import check_batch, check_setup
-from unshaken.training.clock import Clock
-from unshaken.training.diagnostics import Diagnostics
-from unshaken.training.method import Method
-from unshaken.training.parts import Cyclic, TwoStep, watchdog
-from unshaken.training.parts.averaging import Average, Averaging
-from unshaken.training.parts.guard import History, Onset
-from unshaken.training.parts.optimisers import set_rates
-from unshaken.training.parts.perturbation import perturbable
-from unshaken.training.step import Step
 
 # Reading the loss makes the host wait for the device, so look for divergence only this often.
 STEPS_BETWEEN_CHECKS = 100
@@ -54,13 +55,13 @@ class Trainer:
         epochs: int | None = None,
         images: int = 0,
         runtime: Runtime | None = None,
-        team: Team = ALONE,
+        world: World = SINGLE_PROCESS,
     ) -> None:
         self.method = method = presets.method(method, **({"epochs": epochs} if epochs else {}))
         threat = Threat.parse(eps, norm)
         self.threat = Threat(threat.eps * method.overshoot, threat.norm)
         check_setup(model, method, batches, images)
-        self.team = team
+        self.world = world
         self.clock = Clock(method.epochs, batches)
         self.network = Network(model, runtime or Runtime(next(model.parameters()).device))
         self.optimiser = method.optimiser.build(self.network, method.lr)
@@ -97,11 +98,11 @@ class Trainer:
         images: Tensor,
         labels: Tensor,
         index: Tensor | None = None,
-        share: Share | None = None,
+        share: Shard | None = None,
     ) -> Tensor:
         """Train on a batch with the method's own optimiser and schedule. Returns the loss."""
         self._check_ready(images)
-        share = share or ALONE.share_of(len(labels))
+        share = share or SINGLE_PROCESS.shard_of(len(labels))
         glance = self.glance(images, labels, share)
         descent = (self.accelerator or self.descend)(images, labels, index, share, glance)
         self._lr = self._scheduled_lr()
@@ -112,7 +113,7 @@ class Trainer:
     def loss(self, images: Tensor, labels: Tensor, index: Tensor | None = None) -> Iterator[Tensor]:
         """The method's loss, for your own optimiser. Call `backward` and step inside the block."""
         self._check_ready(images)
-        share = ALONE.share_of(len(labels))
+        share = SINGLE_PROCESS.shard_of(len(labels))
         step = self._new_step(images, labels, index, share)
         with self._objective(step, self.glance(images, labels, share), audits=True) as descent:
             yield descent.loss
@@ -127,7 +128,7 @@ class Trainer:
                 average = Average(self.network, Averaging().decay, onset.epochs_done)
                 self.averages["delivered-average"] = average
 
-    def glance(self, images: Tensor, labels: Tensor, share: Share) -> Tensor | None:
+    def glance(self, images: Tensor, labels: Tensor, share: Shard) -> Tensor | None:
         """What the host must see of a batch before it knows which work the step does."""
         usual_loss = self.history[-1].get("clean_loss") if self.history else None
         return self.attacker.glance(images, labels, share, self.clock, usual_loss)
@@ -137,7 +138,7 @@ class Trainer:
         images: Tensor,
         labels: Tensor,
         index: Tensor | None,
-        share: Share,
+        share: Shard,
         glance: Tensor | None = None,
         *,
         audits: bool = True,
@@ -147,7 +148,7 @@ class Trainer:
         with self._objective(step, glance, audits) as descent:
             self.optimiser.zero_grad()
             descent.loss.backward()
-            if share.team.size > 1:
+            if share.world.size > 1:
                 share.average([*self._gradients(), *self.network.statistics])
             self._follow_schedule()
             self.optimiser.step()
@@ -166,7 +167,7 @@ class Trainer:
         if self.clock.step == 0:
             check_batch(images)
 
-    def _new_step(self, images: Tensor, labels: Tensor, index: Tensor | None, share: Share) -> Step:
+    def _new_step(self, images: Tensor, labels: Tensor, index: Tensor | None, share: Shard) -> Step:
         clock, threat = self.clock, self.threat
         if clock.branch(lambda: clock.progress < self.method.warmup):
             eps = clock.value(lambda: self.threat.eps * (clock.progress / self.method.warmup))
@@ -231,16 +232,14 @@ class Trainer:
         clock.tick()
         epoch_over = clock.batch == 0 or clock.finished
         due = epoch_over or clock.step % STEPS_BETWEEN_CHECKS == 0
-        if due and any(
-            self.team.highest(self.diagnostics.diverged(), not self._weights_are_finite())
-        ):
+        if due and any(self.world.max(self.diagnostics.diverged(), not self._weights_are_finite())):
             raise DivergedError(
                 f"Training diverged in epoch {epoch}: the loss or the weights became NaN or "
                 f"infinite. Try a learning rate below {self.method.lr:g}."
             )
         if epoch_over:
             figures = {"epoch": epoch, "lr": self._lr}
-            figures |= self.diagnostics.close_epoch(self.team)
+            figures |= self.diagnostics.close_epoch(self.world)
             if self.watch:
                 figures |= {"attack_level": self.watch.level, "rollbacks": self.watch.rollbacks}
             if "two_step_share" in figures:

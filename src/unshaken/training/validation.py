@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from unshaken.attacks import IFgsm, Pgd
+from unshaken.attacks.best_point import BestPoint
 from unshaken.attacks.gradient import Model
-from unshaken.attacks.scout import Scout
-from unshaken.evaluation.pace import pace_on
+from unshaken.distributed import SINGLE_PROCESS, World
+from unshaken.evaluation.batching import batching_on
+from unshaken.methods.parts import Selection
 from unshaken.models import parameter_type
 from unshaken.models.calibration import fit_temperature
 from unshaken.runs.files import snapshot
-from unshaken.runtime import ALONE, Network, Team, isolated
+from unshaken.runtime import Network, isolated
 from unshaken.statistics import nearly_one_class
 from unshaken.threat import Threat
 from unshaken.training.batches import Batch, Batches
-from unshaken.training.parts import Selection
 from unshaken.training.plan import Plan
 
 SMALL_BATCH_VALUES = 2**19
@@ -39,40 +40,40 @@ class Validator:
     """A quick upper bound on robustness: good for ranking epochs, never a verdict."""
 
     def __init__(self, plan: Plan, network: Network) -> None:
-        self.plan, self._pace = plan, pace_on(plan.runtime.device)
+        self.plan, self._batching = plan, batching_on(plan.runtime.device)
         self._batches = partial(Batches, runtime=plan.runtime, dtype=parameter_type(plan.model))
-        self._ours = self._batches(plan.validation.select(plan.team.part_of(len(plan.validation))))
+        self._ours = self._batches(plan.validation.select(plan.world.part_of(len(plan.validation))))
         # Larger batches are quicker on small images. On large ones, they would set the peak memory.
         small = plan.local_batch_size * math.prod(plan.validation.shape) <= SMALL_BATCH_VALUES
         self._size = plan.runtime.micro_batch_size or plan.local_batch_size * (2 if small else 1)
-        if self._pace.fixed_shapes and not plan.runtime.micro_batch_size:
+        if self._batching.fixed_shapes and not plan.runtime.micro_batch_size:
             example = next(self._batches(plan.validation.limited(2)).in_order(2)).images
-            self._size = max(self._size, self._pace.batch_size(network.evaluating, example))
+            self._size = max(self._size, self._batching.batch_size(network.evaluating, example))
 
     def __call__(self, network: Network) -> Score:
-        return self._score(network, self._ours, self.plan.method.selection, self.plan.team)
+        return self._score(network, self._ours, self.plan.method.selection, self.plan.world)
 
     def probe(self, network: Network) -> float:
         """FBF's early stop watches this: the robust accuracy of one training batch."""
         images = self._batches(self.plan.training.limited(self.plan.method.batch_size))
-        return self._score(network, images, EARLY_STOP_PROBE, ALONE).robust
+        return self._score(network, images, EARLY_STOP_PROBE, SINGLE_PROCESS).robust
 
     def seconds(self, network: Network) -> float:
         """For an epoch's validation, judged by one batch."""
         before, images = time.monotonic(), self.plan.validation.limited(self._size)
-        self._score(network, self._batches(images), self.plan.method.selection, ALONE)
+        self._score(network, self._batches(images), self.plan.method.selection, SINGLE_PROCESS)
         networks = 2 if self.plan.method.averaging else 1
         return (time.monotonic() - before) * networks * len(self._ours.labels) / len(images)
 
-    def _score(self, network: Network, images: Batches, how: Selection, team: Team) -> Score:
+    def _score(self, network: Network, images: Batches, how: Selection, world: World) -> Score:
         def model(points: Tensor) -> Tensor:
-            padded = network.runtime.place(self._pace.padded(points, self._size))
+            padded = network.runtime.place(self._batching.padded(points, self._size))
             return network.evaluating(padded)[: len(points)]
 
         # The same noise every epoch, so that a change in the score comes from the weights.
         with isolated(self.plan.config.seed, self.plan.runtime.device):
             outcomes = [self._outcome(model, batch, how) for batch in images.in_order(self._size)]
-        outputs, truths, survivors = zip(*chain(*team.collect(outcomes)), strict=True)
+        outputs, truths, survivors = zip(*chain(*world.all_gather(outcomes)), strict=True)
         logits, labels = torch.cat(outputs), torch.cat(truths)
         predicted, count = logits.argmax(1), len(labels)
         return Score(
@@ -98,9 +99,9 @@ def _survivors(model: Model, images: Tensor, labels: Tensor, threat: Threat, how
         "pgd": Pgd(steps=how.steps),
         "i-fgsm": IFgsm(steps=how.steps),
     }[how.attack]
-    scout = Scout(model, images, labels)
-    scout.look(attack(scout, images, labels, threat))
-    return int((~scout.broken).sum())
+    best_point = BestPoint(model, images, labels)
+    best_point.query(attack(best_point, images, labels, threat))
+    return int((~best_point.broken).sum())
 
 
 @dataclass

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from unshaken.models.intake import Intake
 from unshaken.models.layers import Shape
+from unshaken.models.preprocessing import Preprocessing
 
 UNTRAINED = ".untrained"
 
@@ -20,7 +20,7 @@ class Card:
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    intake: Intake
+    preprocessing: Preprocessing
     blueprint: Blueprint | None = None
     bgr: bool = False
     """The channels are reversed after `mean` and `std`, which are in RGB order, are applied."""

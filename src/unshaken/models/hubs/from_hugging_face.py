@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from unshaken.data import Framing
+from unshaken.data import Resize
 from unshaken.errors import InputError
 from unshaken.models.hubs.base import UNTRAINED, Blueprint, Card, Order
 from unshaken.models.hubs.from_timm import timm_card
-from unshaken.models.hubs.preprocessing import Processor, cropping, plain_framing, refusal
+from unshaken.models.hubs.processor import Processor, cropping, plain_resize, refusal
 
 RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 USUAL_SHARE = 224 / 256  # some processors crop to this without a setting that says so
@@ -80,7 +80,7 @@ def _card(name: str, theirs: Any, channels: int, class_names: list[str] | None) 
 
     stated = np.hstack([steps.get("image_mean") or 0, steps.get("image_std") or 1]).tolist()
     processor = Processor(name, process, channels, stated)
-    plain = plain_framing(name, processor.sides(), channels, _interpolation(theirs))
+    plain = plain_resize(name, processor.sides(), channels, _interpolation(theirs))
     if getattr(theirs, "backend", None) != "pil":
         plain = plain.but(library="torch")
     return processor.card(_framings(plain, steps), class_names)
@@ -92,7 +92,7 @@ def _interpolation(theirs: Any) -> str:
     return RESAMPLING[stated] if isinstance(stated, int) else stated or "bilinear"
 
 
-def _framings(plain: Framing, steps: dict[str, Any]) -> Iterator[Framing]:
+def _framings(plain: Resize, steps: dict[str, Any]) -> Iterator[Resize]:
     """Every reading of the settings, the likelier first: each processor class has its own."""
     sides = plain.sides
     size = _pair(steps.get("size")) or sides
@@ -110,9 +110,9 @@ def _framings(plain: Framing, steps: dict[str, Any]) -> Iterator[Framing]:
     ]
     for target, way in product(dict.fromkeys(filter(None, targets)), ways):
         uncropped = way.get("stretch") and target == sides
-        framing = plain.but(**way, corner_rounding="nearest" if uncropped else "down")
+        resize = plain.but(**way, corner_rounding="nearest" if uncropped else "down")
         with suppress(InputError):  # a reading that would crop nearly everything
-            yield cropping(framing, (sides[0] / target[0], sides[1] / target[1]))
+            yield cropping(resize, (sides[0] / target[0], sides[1] / target[1]))
 
 
 def _pair(size: int | dict[str, int] | None) -> tuple[int, int] | None:

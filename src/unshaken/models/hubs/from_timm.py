@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from unshaken.data import Framing
+from unshaken.data import Resize
 from unshaken.errors import unknown
 from unshaken.models.hubs.base import UNTRAINED, Card, Order
-from unshaken.models.hubs.preprocessing import Processor, cropping, plain_framing
+from unshaken.models.hubs.processor import Processor, cropping, plain_resize
 
 
 class Timm:
@@ -47,18 +47,18 @@ def timm_card(name: str, steps: dict[str, Any], class_names: list[str] | None) -
     return processor.card(_framings(name, steps), class_names)
 
 
-def _framings(name: str, steps: dict[str, Any]) -> Iterator[Framing]:
+def _framings(name: str, steps: dict[str, Any]) -> Iterator[Resize]:
     channels, height, width = steps["input_size"]
     kept, mode = steps["crop_pct"], steps["crop_mode"]
-    framing = plain_framing(name, (height, width), channels, steps["interpolation"])
+    resize = plain_resize(name, (height, width), channels, steps["interpolation"])
     resized = math.floor(height / kept), math.floor(width / kept)
     if mode == "squash":
-        framing = framing.but(stretch=True)
+        resize = resize.but(stretch=True)
     elif mode == "border":
         fill = [round(255 * mean) for mean in steps["mean"]]
-        framing = framing.but(fit="inside", fill=fill, size_rounding="nearest")
+        resize = resize.but(fit="inside", fill=fill, size_rounding="nearest")
     elif resized[0] != resized[1]:
-        framing = framing.but(size_rounding="nearest")
+        resize = resize.but(size_rounding="nearest")
     # The published share comes first, since it also holds at other image sizes.
-    yield cropping(framing, (kept, kept))
-    yield cropping(framing, (height / resized[0], width / resized[1]))
+    yield cropping(resize, (kept, kept))
+    yield cropping(resize, (height / resized[0], width / resized[1]))

@@ -6,7 +6,7 @@ from torch import nn
 
 from unshaken.errors import unknown
 from unshaken.models.hubs.base import UNTRAINED, Card, Order
-from unshaken.models.hubs.preprocessing import Processor, plain_framing
+from unshaken.models.hubs.processor import Processor, plain_resize
 from unshaken.models.weights import without_other_head
 
 
@@ -15,10 +15,10 @@ class Torchvision:
         weights = self._weights(name)
         steps = weights.transforms()
         label, side = f"torchvision:{name}", steps.crop_size[0]
-        plain = plain_framing(label, (side, side), 3, steps.interpolation.value)
+        plain = plain_resize(label, (side, side), 3, steps.interpolation.value)
         processor = Processor(label, steps, 3, (*steps.mean, *steps.std))
-        framing = plain.but(kept=side / steps.resize_size[0])
-        return processor.card([framing], weights.meta["categories"])
+        resize = plain.but(kept=side / steps.resize_size[0])
+        return processor.card([resize], weights.meta["categories"])
 
     def build(self, name: str, order: Order) -> nn.Module:
         from torchvision.models import get_model

@@ -1,0 +1,1 @@
+"""Folding, compilation and CUDA graphs, which wrap the training step from outside."""

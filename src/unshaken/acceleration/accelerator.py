@@ -1,0 +1,206 @@
+"""On a GPU: fold BatchNorm for attacks, compile if the job is long, and replay whole steps.
+
+Each of them wraps `Trainer.descend`, is first checked against it, and is dropped if it fails.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unshaken.acceleration import compiling
+from unshaken.acceleration.cuda_graphs import CudaGraphs
+from unshaken.acceleration.folding import Folded, foldable
+from unshaken.acceleration.replay import HostValues, Recorder, Replayer
+from unshaken.acceleration.snapshot import Snapshot, check_alike
+from unshaken.distributed import SINGLE_PROCESS, Shard
+from unshaken.errors import first_line
+from unshaken.methods.parts import Custom
+from unshaken.progress import Display
+from unshaken.runtime import Network, duplicate, isolated
+from unshaken.training.batches import Batch
+from unshaken.training.trainer import Descent, Trainer
+
+RECORDERS: dict[str, Callable[[], Recorder]] = {"cuda": CudaGraphs}
+"""By the type of device that is accelerated."""
+SECONDS_WORTH_COMPILING = 150  # of plain steps: a cold compilation may take a minute
+# In bfloat16, rounding alone moves a deep network's gradients by up to a third of their length.
+TOLERANCES = {"output": 0.1, "input gradient": 0.4, "training output": 0.2, "weight gradient": 0.7}
+
+
+class Accelerator:
+    def __init__(self, trainer: Trainer, display: Display) -> None:
+        self.trainer, self.display = trainer, display
+        self.networks = [trainer.network, *(each.network for each in trainer.averages.values())]
+        self.device = trainer.network.runtime.device
+        self.replayer: Replayer[Descent] | None = None
+        self._shapes: set[torch.Size | None] = set()
+        """Those that have come twice in a row. A short last batch is not worth compiling for."""
+        self._last_shape: torch.Size | None = None
+
+    def prepare(self, batch: Batch, always_compile: bool, seconds: float | None) -> None:
+        """Rehearse on `batch`, which leaves no trace. `seconds` is the time left, if it is set."""
+        trainer, clock = self.trainer, self.trainer.clock
+        self._shapes.add(batch.images.shape)
+        if not self._keeps_its_buffers(batch):
+            return self.display.say(
+                "The model replaces its buffers as it runs, so steps are plain."
+            )
+        step_seconds, draws_on_host = self._trial_step(batch)
+        expected = self._passes(batch)
+        ways: dict[str, Callable[[], None]] = {
+            "fold BatchNorm in": partial(self._fold, batch.images[:2])
+        }
+        if (
+            always_compile
+            or (seconds or step_seconds * (clock.total_steps - clock.step))
+            > SECONDS_WORTH_COMPILING
+        ):
+            ways["compile"] = self._compile
+        for name, way in ways.items():
+            kept = [(network.folded, network.compiler) for network in self.networks]
+            try:
+                way()
+                for what, found in self._passes(batch).items():
+                    check_alike(found, expected[what], f"its {what}", TOLERANCES[what])
+            except Exception as error:  # whatever a model does that these cannot follow
+                for network, settings in zip(self.networks, kept, strict=True):
+                    network.folded, network.compiler = settings
+                self._give_up(name, error)
+        if reason := self._against_recording(draws_on_host):
+            self.display.say(f"Steps are not replayed from a graph, because {reason}.")
+        else:
+            recorder, failed = RECORDERS[self.device.type](), partial(self._give_up, "record")
+            self.replayer = Replayer(self._update_with, trainer.tensors, recorder, failed)
+        trainer.accelerator = self
+        return None
+
+    @property
+    def in_use(self) -> tuple[str, ...]:
+        network, replayer = self.trainer.network, self.replayer
+        ways = {
+            "folding": network.folded,
+            "compilation": network.compiler,
+            "graphs": replayer and replayer.has_recordings,
+        }
+        return tuple(name for name, way in ways.items() if way)
+
+    def __call__(
+        self, images: Tensor, labels: Tensor, index: Tensor, share: Shard, glance: Tensor | None
+    ) -> Descent:
+        with self._accelerating(images):
+            if self.replayer:
+                return self.replayer(images, labels, index, *([] if glance is None else [glance]))
+            return self.trainer.descend(images, labels, index, share, glance)
+
+    def _update_with(
+        self,
+        host_values: HostValues,
+        images: Tensor,
+        labels: Tensor,
+        index: Tensor,
+        *glance: Tensor,
+    ) -> Descent:
+        clock, share = self.trainer.clock, SINGLE_PROCESS.shard_of(len(labels))
+        for network in self.networks:
+            network.refold()
+        clock.host_values = host_values
+        try:
+            return self.trainer.descend(images, labels, index, share, *glance)
+        finally:
+            clock.host_values = None
+
+    @contextmanager
+    def _accelerating(self, images: Tensor) -> Iterator[None]:
+        self._shapes |= {images.shape} & {self._last_shape}
+        self._last_shape = images.shape
+        compiled = images.shape in self._shapes and self.trainer.network.compiler is not None
+        with ExitStack() as stack:
+            stack.enter_context(_tuning_convolutions())
+            if compiled:
+                stack.enter_context(compiling.context(on_trial=self.trainer.accelerator is None))
+            for network in self.networks:
+                stack.enter_context(network.accelerated(compiled))
+            yield
+
+    @contextmanager
+    def _trial(self, batch: Batch) -> Iterator[None]:
+        before = Snapshot(self.trainer.tensors, self.device)
+        try:
+            with self._accelerating(batch.images):
+                yield
+        finally:
+            before.restore()
+
+    def _keeps_its_buffers(self, batch: Batch) -> bool:
+        """A twin, a recording and a snapshot all know each tensor by its address."""
+        network = Network(duplicate(self.trainer.network.module), self.trainer.network.runtime)
+        before = list(network.module.buffers())
+        with isolated(0, self.device), torch.no_grad():
+            network.training(batch.images[:2])  # cuDNN never tunes a shape that it has met untuned
+        return [*map(id, network.module.buffers())] == [*map(id, before)]
+
+    def _trial_step(self, batch: Batch) -> tuple[float, bool]:
+        """A plain step's seconds, and whether it draws random numbers on the host."""
+        trainer, (images, labels, index, _) = self.trainer, batch
+        share = SINGLE_PROCESS.shard_of(len(labels))  # so that a failure holds no other process up
+        for _ in range(2):  # the first chooses kernels
+            with self._trial(batch):
+                images.sum().item()  # waits for the device
+                start, chance = time.perf_counter(), torch.get_rng_state()
+                glance = trainer.glance(images, labels, share)
+                trainer.descend(images, labels, index, share, glance, audits=False).loss.item()
+                seconds = time.perf_counter() - start
+                drew = not torch.equal(chance, torch.get_rng_state())
+        return seconds, drew and self.device.type != "cpu"
+
+    def _passes(self, batch: Batch) -> dict[str, list[Tensor]]:
+        """On fixed images. Whole steps would not compare: rounding flips an attack's signs."""
+        network, images = self.trainer.network, batch.images.clone().requires_grad_()
+        weights = [weight for weight in network.module.parameters() if weight.requires_grad]
+        with self._trial(batch):
+            attacked = network.evaluating(images)
+            slope = torch.autograd.grad(F.cross_entropy(attacked, batch.labels), images)
+            loss = F.cross_entropy(trained := network.training(batch.images), batch.labels)
+            gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+        outcomes = [attacked.detach()], [*slope], [trained.detach()], [*gradients]
+        return dict(zip(TOLERANCES, outcomes, strict=True))
+
+    def _fold(self, example: Tensor) -> None:
+        pairs = foldable(self.trainer.network.module, example)
+        for network in self.networks:
+            dtype = torch.bfloat16 if network.runtime.bfloat16 else None
+            network.folded = Folded(network.module, pairs, dtype)
+
+    def _compile(self) -> None:
+        self.display.say("Compiling the model. The result is kept for later runs.")
+        for network in self.networks:
+            network.compiler = compiling.compiled(network.runtime.forward)
+
+    def _against_recording(self, draws_on_host: bool) -> str | None:
+        method = self.trainer.method
+        if self.trainer.world.size > 1:
+            return "several processes share them"
+        if any(isinstance(term, Custom) for term in method.loss):
+            return "a loss term is your own Python code"
+        return "the model draws random numbers on the host" if draws_on_host else None
+
+    def _give_up(self, what: str, error: Exception) -> None:
+        self.display.say(f"Cannot {what} this model ({first_line(error)}). Going on without.")
+
+
+@contextmanager
+def _tuning_convolutions() -> Iterator[None]:
+    """Training steps have few shapes, so it pays to find each one's fastest kernel."""
+    cudnn = torch.backends.cudnn
+    # Timings vary, and the choice with them, so not for someone who has asked for repeatable runs.
+    repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    before, cudnn.benchmark = cudnn.benchmark, cudnn.benchmark or not repeatable
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before

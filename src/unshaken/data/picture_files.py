@@ -1,0 +1,203 @@
+"""Picture files as a store of images: decoded by worker threads, once if there is room."""
+
+import hashlib
+import math
+import random
+import shutil
+import statistics
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image
+from torch import Tensor
+
+from unshaken.data import decoding
+from unshaken.data.decoding import UnreadableError
+from unshaken.data.image_buffer import ImageBuffer
+from unshaken.data.images import Images, Rows, block_size, fingerprint
+from unshaken.data.resize import Box, Resize
+from unshaken.distributed import SINGLE_PROCESS, World
+from unshaken.errors import InputError, listing
+from unshaken.progress import Display
+
+T = TypeVar("T")
+
+SURVEYED = 256  # pictures whose headers decide the default size
+USUAL_SIDE, LARGEST_OWN_SIDE = 224, 512
+HEADROOM = 3  # times the wanted size that a JPEG is decoded at, so that the shortcut barely shows
+CROP_AREA, CROP_ASPECT = (0.08, 1.0), 4 / 3
+
+
+class Pictures:
+    dtype = torch.uint8
+
+    def __init__(self, paths: Sequence[str], resize: Resize) -> None:
+        self.paths, self.resize = list(paths), resize
+        self.shape = (len(paths), resize.channels or 3, *resize.sides)
+        self._hashes: list[bytes] = []
+        self._fingerprints: Tensor | None = None
+        self._decoded: ImageBuffer | None = None
+        self._workers = torch.get_num_threads() + 1
+
+    def hashes(self) -> list[bytes]:
+        self._hashes = self._hashes or self._each(_hash, self.paths)
+        return self._hashes
+
+    def fingerprints(self) -> Tensor:
+        if self._fingerprints is None:
+            self.check(Display(False), SINGLE_PROCESS, keep=False)
+        assert self._fingerprints is not None
+        return self._fingerprints
+
+    def __getitem__(self, rows: Rows) -> Tensor:
+        if self._decoded is not None:
+            return self._decoded[rows]
+        paths = self.paths[rows] if isinstance(rows, slice) else self._at(rows)
+        return torch.stack(self._each(self._read_resized, paths))
+
+    def check(self, display: Display, world: World, keep: bool) -> None:
+        """Read every file, and name those that are broken. `keep` saves decoding them again."""
+
+        def read(path: str) -> tuple[Tensor, tuple[bytes, tuple[int, ...]]]:
+            shown = self._decode(path)
+            pixels, digest = self.resize.picture(shown).contiguous(), _hash(path)
+            whole = np.atleast_3d(np.asarray(shown)).transpose(2, 0, 1).copy()
+            of_file = int.from_bytes(digest[:8], "little", signed=True)
+            return pixels, (digest, (fingerprint(pixels.numpy()), fingerprint(whole), of_file))
+
+        room = shutil.disk_usage(tempfile.gettempdir()).free / 2 / world.local_size
+        keep = all(world.all_gather(keep and math.prod(self.shape) <= room))
+        decoded = ImageBuffer(self.shape[1:], self.dtype) if keep else None
+        paths = self.paths if keep else self.paths[world.part_of(len(self.paths))]
+        size, hashes, faults = max(4 * self._workers, block_size(self.shape[1:])), [], []
+        with display.task("Reading pictures") as advance:
+            for start in range(0, len(paths), size):
+                results = list(self._map(read, paths[start : start + size]))
+                faults += [each for each in results if isinstance(each, UnreadableError)]
+                if not faults:
+                    hashes += [of_picture for _, of_picture in results]
+                    if decoded is not None:
+                        decoded.append(torch.stack([pixels for pixels, _ in results]))
+                advance(min(1, (start + size) / len(paths)))
+        if not keep:
+            parts = world.all_gather((hashes, faults))
+            hashes, faults = ([each for part in parts for each in part[i]] for i in (0, 1))
+        if faults:
+            raise _unreadable(faults)
+        self._hashes, self._decoded = [digest for digest, _ in hashes], decoded
+        self._fingerprints = torch.tensor([fingerprints for _, fingerprints in hashes])
+
+    def crops(self, rows: Tensor, draws: Tensor, resize: Resize, shrink: int | None) -> Tensor:
+        """A random part of each whole picture. `shrink` first limits its shorter side."""
+        seeds = [f"{row}" for row in draws.tolist()]
+        return torch.stack(self._each(partial(_crop, resize, shrink), self._at(rows), seeds))
+
+    def _at(self, rows: Tensor) -> list[str]:
+        return [self.paths[row] for row in rows.tolist()]
+
+    def _decode(self, path: str) -> Image.Image:
+        with decoding.opened(path) as picture:
+            return decoding.as_shown(picture, HEADROOM * max(self.resize.sides))
+
+    def _read_resized(self, path: str) -> Tensor:
+        return self.resize.picture(self._decode(path))
+
+    def _each(self, read: Callable[..., T], paths: Sequence[str], *more: Iterable[Any]) -> list[T]:
+        results = list(self._map(read, paths, *more))
+        if faults := [each for each in results if isinstance(each, UnreadableError)]:
+            raise _unreadable(faults)
+        return results
+
+    def _map(self, read: Callable[..., T], paths: Sequence[str], *more: Any) -> Iterator[Any]:
+        """Results or faults, in order. Pillow lets other threads run while it decodes."""
+
+        def attempt(path: str, *arguments: Any) -> T | UnreadableError:
+            try:
+                return read(path, *arguments)
+            except UnreadableError as fault:
+                return UnreadableError(f"{path} ({fault})")
+
+        jobs = list(zip(paths, *more, strict=True))
+        size = math.ceil(len(jobs) / self._workers)
+        runs = [jobs[start : start + size] for start in range(0, len(jobs), size)]
+        with ThreadPoolExecutor(self._workers) as workers:
+            for results in workers.map(lambda run: [attempt(*job) for job in run], runs):
+                yield from results
+
+
+def read_files(images: Images, display: Display, world: World, keep: bool = True) -> Images:
+    """The images with each of their files, if they have any, read and found sound."""
+    if not isinstance(images.pixels, Pictures):
+        return images
+    pictures = Pictures(images.paths or [], images.pixels.resize)
+    pictures.check(display, world, keep)
+    return replace(images, pixels=pictures, rows=None)
+
+
+def usual_resize(paths: Sequence[str], channels: int | None) -> Resize:
+    """The pictures' own size if they share a modest one, and grey only if all of them are."""
+    surveyed = paths[:: max(1, len(paths) // SURVEYED)]
+    sizes = [*_from_headers(surveyed, _upright_size)] or [(USUAL_SIDE, USUAL_SIDE)]
+    size = sizes[0]
+    if len(set(sizes)) > 1 or max(size) > LARGEST_OWN_SIDE:
+        size = (min(USUAL_SIDE, statistics.median_low(map(min, sizes))),) * 2
+    if channels is None:
+        modes = _from_headers([*surveyed, *paths], lambda picture: picture.mode)
+        channels = 1 if all(mode in decoding.GREY_MODES for mode in modes) else 3
+    return Resize(size=size, channels=channels)
+
+
+def _from_headers(paths: Sequence[str], read: Callable[[Image.Image], T]) -> Iterator[T]:
+    for path in paths:
+        with suppress(UnreadableError):  # it is named when the pictures are checked
+            with decoding.opened(path) as picture:
+                value = read(picture)
+            yield value
+
+
+def _upright_size(picture: Image.Image) -> tuple[int, int]:
+    """Height and width."""
+    sideways = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return picture.size if sideways else (picture.height, picture.width)
+
+
+def _hash(path: str) -> bytes:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).digest()
+    except OSError as error:
+        raise UnreadableError(error.strerror) from None
+
+
+def _crop(resize: Resize, shrink: int | None, path: str, seed: str) -> Tensor:
+    with decoding.opened(path) as picture:
+        shown = decoding.as_shown(picture, shrink or 2 * HEADROOM * max(resize.sides))
+    if shrink and (scale := shrink / min(shown.size)) < 1:
+        shown = shown.resize((round(shown.width * scale), round(shown.height * scale)))
+    return resize.picture(shown, _random_box(*shown.size, random.Random(seed)))
+
+
+def _random_box(width: int, height: int, chance: random.Random) -> Box | None:
+    """ImageNet's usual crop (Szegedy et al., 2015). If none fits in ten tries, the centre."""
+    for _ in range(10):
+        area = width * height * chance.uniform(*CROP_AREA)
+        aspect = CROP_ASPECT ** chance.uniform(-1, 1)
+        across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
+        if across < width and down < height:
+            left, top = chance.uniform(0, width - across), chance.uniform(0, height - down)
+            return left, top, left + across, top + down
+    return None
+
+
+def _unreadable(faults: Sequence[UnreadableError]) -> InputError:
+    count = "A picture" if len(faults) == 1 else f"{len(faults):,} pictures"
+    return InputError(
+        f"{count} cannot be read: {listing(map(str, faults), 10)}. Repair or remove each."
+    )

@@ -1,0 +1,202 @@
+"""How an image of any size becomes a model's input: a resize, then a crop of the centre."""
+
+import re
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from pydantic import BeforeValidator, Field
+from torch import Tensor
+
+from unshaken.data.images import MAX_SIDE, Images, Rows, as_floats
+from unshaken.errors import InputError
+from unshaken.settings import Count, Number, Settings, Whole
+
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom."""
+Pair = tuple[int, int]
+"""Down, then across."""
+Kept = Annotated[Number, Field(ge=0.1, le=10)]
+Level = Annotated[Whole, Field(ge=0, le=255)]
+Rounding = Literal["down", "nearest"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+
+
+def _parse_size(size: Any) -> Any:
+    sides = re.split(r"\s*[x×,]\s*", size.strip().lower()) if isinstance(size, str) else size
+    sides = [str(side) for side in (sides if isinstance(sides, list | tuple) else [sides])]
+    if len(sides) not in (1, 2) or not all(side.isdecimal() and int(side) for side in sides):
+        raise InputError(f"write a side, such as 224, or HEIGHTxWIDTH, not {size!r}.")
+    height, width = int(sides[0]), int(sides[-1])
+    if max(height, width) > MAX_SIDE:
+        raise InputError(f"{max(height, width)} is over the limit of {MAX_SIDE} pixels.")
+    return height if height == width else (height, width)
+
+
+ImageSize = Annotated[int | tuple[int, int], BeforeValidator(_parse_size)]
+"""The side of a square, or height and width."""
+
+
+class Resize(Settings):
+    """An image that has the right size already is left as it is.
+
+    Runs and exports store these fields, so a default or a value never changes its meaning.
+    """
+
+    size: ImageSize
+    channels: Count | None = None
+    kept: Kept = 1.0
+    """The share of the shorter side that the crop keeps. Above 1, the crop adds a border."""
+    stretch: bool = False
+    """Resize both sides to fit, and crop nothing unless `shares` says so."""
+    interpolation: Interpolation = "bilinear"
+    library: Literal["pillow", "torch"] | None = None
+    """Whose resize to follow to the pixel. Each clips overshoot and breaks ties its own way."""
+    shares: tuple[Kept, Kept] | None = None
+    """In place of `kept`, one for the height and one for the width. `stretch` obeys these."""
+    fit: Literal["cover", "inside", "crop-first"] = "cover"
+    """Resize to cover size / kept, or to lie inside it, or crop first and resize what is kept."""
+    fill: Annotated[tuple[Level, ...], Field(min_length=1)] = (0,)
+    """The border's colour."""
+    size_rounding: Rounding = "down"
+    corner_rounding: Rounding = "nearest"
+    """Libraries differ in these two, and either can move the whole image by a pixel."""
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
+
+    def __str__(self) -> str:
+        how = "stretched" if self.stretch else "resized"
+        if self.fit == "inside" or max(self._shares) > 1:
+            how += " and padded"
+        elif not self.stretch or min(self._shares) < 1:
+            how += " and cropped"
+        return f"{how} to {self.sides[0]} x {self.sides[1]}"
+
+    def picture(self, picture: Image.Image, box: Box | None = None) -> Tensor:
+        """Bytes, channels first, from an L or RGB picture. `box` replaces the centre crop."""
+        if box:
+            return self._bytes(picture.resize(self.sides[::-1], self._resampling, box))
+        only_torch_can = (self.library, self.interpolation) == ("torch", "nearest")
+        if picture.size[::-1] == self.sides or only_torch_can:
+            return self.batch(self._bytes(picture)[None])[0]
+        if self.fit == "crop-first":
+            picture = picture.crop(_corners(*self._first_crop(picture.height, picture.width)))
+        (rows, columns), part = self.plan(picture.height, picture.width)
+        left, top, right, bottom = _corners(*part)
+        if self.library and max(rows, columns) <= MAX_SIDE:  # a thin strip would fill the memory
+            if self.library == "torch":  # always the width first, where Pillow chooses
+                picture = picture.resize((columns, picture.height), self._resampling)
+            picture = picture.resize((columns, rows), self._resampling).crop(_corners(*part))
+        else:
+            x, y = picture.width / columns, picture.height / rows
+            box = left * x, top * y, min(right * x, picture.width), min(bottom * y, picture.height)
+            picture = picture.resize((right - left, bottom - top), self._resampling, box)
+        return self._padded(self._bytes(picture)[None])[0]
+
+    def batch(self, pixels: Tensor) -> Tensor:
+        """The same for a batch of bytes or floats, which keeps its type."""
+        if pixels.shape[2:] != self.sides:
+            if self.fit == "crop-first":
+                down, across = self._first_crop(*pixels.shape[2:])
+                pixels = pixels[:, :, down, across]
+            resized, (down, across) = self.plan(*pixels.shape[2:])
+            floats = as_floats(pixels)
+            if self.library:  # both resize bytes, which clip after the first pass too
+                floats = self._interpolated(floats, (floats.shape[2], resized[1])).clamp(0, 1)
+            floats = self._interpolated(floats, resized)[:, :, down, across].clamp(0, 1)
+            pixels = (floats if pixels.is_floating_point() else (floats * 255).round()).to(pixels)
+        if pixels.shape[1] == 1:
+            pixels = pixels.expand(-1, self.channels or 1, -1, -1)
+        return self._padded(pixels)
+
+    def lazily(self, images: Images) -> Images:
+        """The images, framed as they are read."""
+        if self.batch(images.read(slice(1))).shape[1:] == images.shape:
+            return images
+        return replace(images, pixels=_Resized(images.packed(), self), rows=None)
+
+    def plan(self, height: int, width: int) -> tuple[Pair, tuple[slice, slice]]:
+        """The size after resizing, and the rows and columns of that which are kept."""
+        resized = self._resized(height, width)
+        return resized, self._centre(self.sides, resized)
+
+    @property
+    def _shares(self) -> tuple[float, float]:
+        return self.shares or ((1, 1) if self.stretch else (self.kept, self.kept))
+
+    @property
+    def _resampling(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
+
+    def _interpolated(self, floats: Tensor, size: Pair) -> Tensor:
+        only_pillow_can = ("pillow", "nearest"), ("pillow", "lanczos"), ("torch", "lanczos")
+        if (self.library, self.interpolation) in only_pillow_can:
+            planes = map(Image.fromarray, floats.flatten(0, 1).float().numpy(force=True))
+            resized = np.array([plane.resize(size[::-1], self._resampling) for plane in planes])
+            return torch.from_numpy(resized).view(*floats.shape[:2], *size).to(floats)
+        modes = {"nearest": "nearest-exact", "lanczos": "bicubic"}
+        mode, smooth = modes.get(self.interpolation), self.interpolation != "nearest"
+        return F.interpolate(floats, size, mode=mode or self.interpolation, antialias=smooth)
+
+    def _resized(self, height: int, width: int) -> Pair:
+        if self.fit == "crop-first":
+            return self.sides
+        rows, columns = (
+            max(1, int(side / share + 1e-6))
+            for side, share in zip(self.sides, self._shares, strict=True)
+        )
+        if self.stretch:
+            return rows, columns
+        shrink = (max if self.fit == "inside" else min)(height / rows, width / columns)
+        rows, columns = (
+            round(side / shrink) if self.size_rounding == "nearest" else int(side / shrink + 1e-6)
+            for side in (height, width)
+        )
+        return max(1, rows), max(1, columns)
+
+    def _first_crop(self, height: int, width: int) -> tuple[slice, slice]:
+        rows, columns = (max(1, int(share * min(height, width))) for share in self._shares)
+        return self._centre((rows, columns), (height, width))
+
+    def _centre(self, part: Pair, whole: Pair) -> tuple[slice, slice]:
+        def middle(length: int, room: int) -> slice:
+            spare = max(0, room - length)
+            start = round(spare / 2) if self.corner_rounding == "nearest" else spare // 2
+            return slice(start, start + min(length, room))
+
+        return middle(part[0], whole[0]), middle(part[1], whole[1])
+
+    def _bytes(self, picture: Image.Image) -> Tensor:
+        pixels = np.array(picture.convert("L" if self.channels == 1 else "RGB"))
+        return torch.from_numpy(np.atleast_3d(pixels).transpose(2, 0, 1))
+
+    def _padded(self, pixels: Tensor) -> Tensor:
+        count, channels, rows, columns = pixels.shape
+        if (rows, columns) == self.sides:
+            return pixels
+        fill = self.fill if len(self.fill) == channels else [sum(self.fill) // len(self.fill)]
+        colour = pixels.new_tensor(fill).view(-1, 1, 1)
+        canvas = pixels.new_empty(count, channels, *self.sides)
+        canvas[:] = colour / 255 if pixels.is_floating_point() else colour
+        top, left = (self.sides[0] - rows) // 2, (self.sides[1] - columns) // 2
+        canvas[:, :, top : top + rows, left : left + columns] = pixels
+        return canvas
+
+
+def _corners(down: slice, across: slice) -> tuple[int, int, int, int]:
+    return across.start, down.start, across.stop, down.stop
+
+
+class _Resized:
+    def __init__(self, images: Images, resize: Resize) -> None:
+        self.original, self._resize = images, resize
+        first = self[:1]
+        self.shape, self.dtype = (len(images), *first.shape[1:]), first.dtype
+
+    def __getitem__(self, rows: Rows) -> Tensor:
+        return self._resize.batch(self.original.read(rows))

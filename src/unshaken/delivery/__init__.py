@@ -1,6 +1,0 @@
-"""A finished model at work: exported to a file, labelling new pictures, or attacked on them."""
-
-from unshaken.delivery.exporting import export
-from unshaken.delivery.pictures import attack_pictures, predict
-
-__all__ = ["attack_pictures", "export", "predict"]

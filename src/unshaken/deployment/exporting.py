@@ -1,0 +1,135 @@
+"""Write a model to a file that runs without this package, and prove that it predicts the same."""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unshaken import models
+from unshaken.data import Resize
+from unshaken.deployment.formats import FORMATS
+from unshaken.errors import InputError, TrainingError, choose, first_line
+from unshaken.models import Provenance
+from unshaken.models.metadata import Metadata
+from unshaken.progress import Display
+from unshaken.runs import files, is_run
+from unshaken.runs.config import FROM_PYTHON
+from unshaken.runs.loaded_model import LoadedModel, ModelName
+from unshaken.runtime import duplicate, isolated
+from unshaken.runtime.hardware import at_least_two, logits_in
+
+CHECKED_BATCH_SIZES = (1, 3, 8)
+MOST_FINGERPRINT_BYTES = 90 * 10**6  # a safetensors header holds 100 MB
+TOLERANCE = 1e-3  # of the logits' spread
+
+
+def export(
+    model: nn.Module | ModelName | LoadedModel,
+    out: str | PathLike[str],
+    *,
+    image_size: int | tuple[int, int] | None = None,
+    overwrite: bool = False,
+    fingerprints: bool = True,
+) -> Path:
+    """Write `model`, usually a run folder, as .onnx, .pt2 or .safetensors, by the suffix of `out`.
+
+    The file takes any number of images with pixels in [0, 1], and carries the class names and the
+    preprocessing. It is written only after it has given the model's own logits. It also carries
+    a fingerprint of each image that trained the model, unless `fingerprints` is false.
+    """
+    path, loaded = Path(out).expanduser(), LoadedModel.of(model)
+    write = choose("export format", path.suffix.lower(), FORMATS)
+    _check_free(path, overwrite)
+    with isolated(0, torch.device("cpu")):
+        resize = _resize(loaded, image_size)
+        shape = (resize.channels or 3, *resize.sides)
+        network = duplicate(loaded.spec.as_saved(shape)).to("cpu", torch.float32).eval()
+        images = _test_cards(shape)
+        preprocessing = loaded.preprocessing_with(models.count_classes(network, images[:2]))
+        known = preprocessing.knows_resizing and preprocessing.resize is not None
+        provenance = _provenance(loaded, fingerprints)
+        preprocessing = preprocessing.but(resize=resize, knows_resizing=known)
+        notes = Metadata(preprocessing=preprocessing, provenance=provenance, **_names(loaded))
+        try:
+            content, run = write(network, torch.zeros(2, *shape), notes)
+            _compare(network, run, images)
+        except (InputError, TrainingError):
+            raise
+        except Exception as error:  # each exporter has errors of its own
+            raise TrainingError(
+                f"This model cannot be written as {path.suffix} for any number of images "
+                f"({first_line(error)}). Try another format."
+            ) from error
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write(path, content)
+    for finding in provenance.found:
+        Display().say(f"! {finding}")
+    return path
+
+
+def _check_free(path: Path, overwrite: bool) -> None:
+    of_run = path.stem.removesuffix("-live") in (
+        "best",
+        "last",
+        "state",
+        "seen",
+        "splits",
+        "gallery",
+    )
+    if path.is_dir() or (of_run and path.suffix == ".safetensors" and is_run(path.parent)):
+        raise InputError(f"{path} is a folder, or one of a run's own files. Choose another name.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} already exists. Choose another name, or add --overwrite.")
+
+
+def _provenance(loaded: LoadedModel, fingerprints: bool) -> Provenance:
+    provenance = loaded.provenance
+    if not fingerprints:
+        return provenance.but(fingerprints="", digests=())
+    if len(provenance.fingerprints) > MOST_FINGERPRINT_BYTES:
+        raise InputError(
+            "The fingerprints of the training images would take over "
+            f"{MOST_FINGERPRINT_BYTES // 10**6} MB. Add --no-fingerprints, or fingerprints=False."
+        )
+    return provenance
+
+
+def _resize(loaded: LoadedModel, size: object) -> Resize:
+    resize = loaded.preprocessing.resize
+    if resize is None and size is None:
+        raise InputError(f"{loaded.name} does not say what images it takes. Give image_size.")
+    resize = resize or Resize(size=size, channels=loaded.spec.channels or 3)
+    return resize if size is None else resize.but(size=size)
+
+
+def _names(loaded: LoadedModel) -> dict[str, str | None]:
+    """Of the network, unless that would give away a path on this machine."""
+    config = loaded.run and loaded.run.config()
+    name = config.model if config else loaded.spec.name
+    public = name and name != FROM_PYTHON and not models.runs_code(name) and ":/" not in name
+    activation = config.activation if config else loaded.spec.usual_activation
+    return {"model": name if public else None, "activation": activation}
+
+
+def _test_cards(shape: tuple[int, ...]) -> Tensor:
+    """Random images from smooth to grainy."""
+    grains = [2 + 3 * step**2 // 4 for step in range(sum(CHECKED_BATCH_SIZES))]
+    cards = (torch.rand(1, shape[0], grain, grain) for grain in grains)
+    return torch.cat([F.interpolate(card, shape[1:], mode="bilinear") for card in cards])
+
+
+@torch.no_grad()
+def _compare(model: nn.Module, run: Callable[[Tensor], Tensor], images: Tensor) -> None:
+    for batch in images.split(CHECKED_BATCH_SIZES):
+        doubled = at_least_two(batch)
+        expected = logits_in(model(doubled.clone())).reshape(len(doubled), -1)[: len(batch)]
+        gap = (run(batch).reshape(expected.shape) - expected).abs().max()
+        spread = expected.max() - expected.min() if expected.shape[1] > 1 else expected.abs().max()
+        if not gap <= TOLERANCE * spread + 1e-5 * expected.abs().max():
+            raise TrainingError(
+                f"The exported model's logits differ from the original's by {gap:.2g}, so nothing "
+                "was written. If the model is not random, try another format."
+            )

@@ -1,0 +1,177 @@
+"""Label new pictures, and write adversarial versions of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields
+from functools import partial
+from os import PathLike
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from unshaken import models
+from unshaken.attacks import AttackFunction, Pgd
+from unshaken.data import Images, Resize, Source, as_floats, read_files
+from unshaken.data.folders import ATTEMPTS, pictures_in
+from unshaken.data.picture_files import Pictures, usual_resize
+from unshaken.distributed import SINGLE_PROCESS
+from unshaken.errors import InputError
+from unshaken.evaluation import png, suites
+from unshaken.evaluation.api import Budget, ready_to_run
+from unshaken.evaluation.logit_reader import LogitReader
+from unshaken.evaluation.repairs import Repair, Watched
+from unshaken.evaluation.request import Options, opened
+from unshaken.progress import Display
+from unshaken.runs import files
+from unshaken.runs.loaded_model import LoadedModel, ModelName
+from unshaken.runtime import duplicate, isolated, pick_device
+from unshaken.runtime.hardware import at_least_two, logits_in
+
+Files = str | PathLike[str] | Sequence[str | PathLike[str]]
+# It ends well past the boundary, so its examples outlast rounding to 8 bits.
+USUAL_ATTACK = Pgd(steps=50, loss="margin", blur=1)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    file: str
+    label: int
+    name: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One attack on one picture. The names are the model's, before and after."""
+
+    file: str
+    written: str
+    before: str
+    after: str
+    fools_model: bool
+
+
+def predict(
+    model: nn.Module | ModelName | LoadedModel,
+    images: Files,
+    *,
+    image_size: int | tuple[int, int] | None = None,
+    device: str | torch.device = "auto",
+    progress: bool = True,
+) -> list[Prediction]:
+    """The model's class for each picture file, and for each picture in any folder."""
+    loaded, place, paths = LoadedModel.of(model), pick_device(device), _listed(images)
+    with isolated(0, place), torch.no_grad():
+        source = _source(paths, torch.zeros(len(paths), dtype=torch.long))
+        source = loaded.preprocessing.applied_to(source, image_size, loaded.spec.channels)
+        resized = read_files(source.testing(), Display(progress), SINGLE_PROCESS)
+        network = duplicate(loaded.spec.as_saved(resized.shape)).to(place, torch.float32).eval()
+        classes = models.count_classes(network, as_floats(resized.read(slice(1))).to(place))
+        answers = [_answers(network, as_floats(block).to(place)) for block in resized.blocks()]
+    names = loaded.preprocessing_with(classes).class_names or ()
+    probabilities, labels = (torch.cat(parts).tolist() for parts in zip(*answers, strict=True))
+    rows = zip(paths, labels, probabilities, strict=True)
+    return [Prediction(path, label, _name(names, label), chance) for path, label, chance in rows]
+
+
+def attack_pictures(
+    model: nn.Module | ModelName | LoadedModel,
+    images: Files,
+    out: str | PathLike[str],
+    *,
+    eps: Budget | None = None,
+    norm: str | None = None,
+    attack: str | AttackFunction = USUAL_ATTACK,
+    image_size: int | tuple[int, int] | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    progress: bool = True,
+) -> list[Attempt]:
+    """Write, for each picture, a PNG within the budget that tries to change the model's answer.
+
+    Each PNG has the model's input size, and is classified again as it was written. The name of one
+    that does not fool the model ends in -failed. A failure is no verdict: `evaluate` gives that.
+    """
+    loaded, folder = LoadedModel.of(model), Path(out).expanduser()
+    if attack in suites.SUITES:
+        raise InputError(f"{attack} is a suite. Name one attack, or use eval with --png.")
+    (entry,) = suites.entries(attack)
+    if files.contents(folder):
+        raise InputError(f"{folder} already exists and is not empty. Choose another output folder.")
+    options = Options(seed=seed, device=str(device), image_size=image_size, progress=progress)
+    answers = predict(loaded, images, image_size=image_size, device=device, progress=progress)
+    paths = [answer.file for answer in answers]
+    source = _source(paths, torch.tensor([answer.label for answer in answers]))
+    attempts, stems = [], list(_distinct_stems(paths))
+    with (
+        opened(loaded, source, eps, norm, options) as (request, target_model),
+        ready_to_run(entry, request, target_model) as run,
+        files.claimed(folder),
+        Display(progress).task("Attacking") as advance,
+    ):
+        columns = [field.name for field in fields(Attempt)]
+        files.write_csv(folder / ATTEMPTS, [], columns)  # from now on, the folder is not data
+        threat, names = request.threats[0], request.images.class_names or ()
+        for start in range(0, len(paths), target_model.batch_size):
+            clean, labels = request.batch(slice(start, start + target_model.batch_size))
+            rounded = png.to_bytes(run(clean, labels), clean, threat)
+            after = target_model.judge(as_floats(rounded, clean.dtype))[0].tolist()
+            for row, (pixels, label) in enumerate(zip(rounded, after, strict=True), start):
+                fools = label != answers[row].label
+                file = folder / f"{stems[row]}{'' if fools else '-failed'}.png"
+                files.write(file, png.encode_png(pixels))
+                attempts.append(
+                    Attempt(paths[row], str(file), answers[row].name, _name(names, label), fools)
+                )
+            advance(len(attempts) / len(paths))
+        files.write_csv(folder / ATTEMPTS, [asdict(attempt) for attempt in attempts], columns)
+    return attempts
+
+
+def _listed(images: Files) -> list[str]:
+    paths: list[str] = []
+    for given in images if isinstance(images, list | tuple) else [images]:
+        if not isinstance(given, str | PathLike):
+            raise InputError(f"images must be files or folders, not {type(given).__name__}.")
+        path = Path(given).expanduser()
+        paths += pictures_in(str(path)) if path.is_dir() else [str(path)]
+    if not paths:
+        raise InputError("There are no pictures there. Name picture files, or folders of them.")
+    return paths
+
+
+def _source(paths: list[str], labels: Tensor) -> Source:
+    def read(resize: Resize | None) -> Images:
+        assert resize is not None  # files are always framed
+        return Images(Pictures(paths, resize), labels)
+
+    return Source({"all": read}, own_resize=partial(usual_resize, paths))
+
+
+def _answers(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Probabilities and classes, whether the model returns logits or has squashed them."""
+    doubled = at_least_two(images).contiguous()
+    with Watched(Repair.NONE, doubled) as watched:
+        output = logits_in(model(doubled))
+    logits = LogitReader.of(output, watched.seen, len(doubled)).logits(
+        output, watched.seen, len(doubled)
+    )
+    if logits.isnan().any():
+        raise InputError("The model's output is NaN. Check its weights.")
+    return logits.softmax(1).amax(1)[: len(images)], logits.argmax(1)[: len(images)]
+
+
+def _name(names: Sequence[str], label: int) -> str:
+    return names[label] if 0 <= label < len(names) else str(label)
+
+
+def _distinct_stems(paths: Sequence[str]) -> Iterator[str]:
+    """Pictures from several folders may share a name."""
+    taken: dict[str, int] = {}
+    for path in paths:
+        stem = first = Path(path).stem[:100]
+        while (key := stem.casefold().removesuffix("-failed")) in taken:
+            taken[base := first.casefold().removesuffix("-failed")] += 1
+            stem = f"{first}-{taken[base]}"
+        taken[key] = 1
+        yield stem

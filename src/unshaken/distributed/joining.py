@@ -1,0 +1,123 @@
+"""Find the other processes of a job that torchrun or `--devices` started."""
+
+import atexit
+import os
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache
+
+import torch
+import torch.distributed as dist
+
+from unshaken.distributed.world import SINGLE_PROCESS, World, in_contact
+
+# A process that dies closes its connections, which the others notice at once. These limits are
+# for a machine that falls silent: during steps, and while another process does long work alone.
+IN_STEP, PATIENT = timedelta(minutes=10), timedelta(hours=6)
+RENDEZVOUS_FILE = "UNSHAKEN_RENDEZVOUS"  # set by --devices, which needs no port
+
+
+def join_world(distributed: bool | None = None) -> World:
+    """The processes that torchrun started, unless the caller runs a process group of their own."""
+    if distributed is None:
+        theirs = dist.is_available() and dist.is_initialized() and not _start.cache_info().currsize
+        distributed = "RANK" in os.environ and "WORLD_SIZE" in os.environ and not theirs
+    if not distributed:
+        return SINGLE_PROCESS
+    if not dist.is_initialized():
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return SINGLE_PROCESS
+        _start()
+    return _world(dist.group.WORLD)
+
+
+@cache
+def _start() -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    with in_contact():
+        store: dist.Store
+        if RENDEZVOUS_FILE in os.environ:
+            store = dist.FileStore(os.environ[RENDEZVOUS_FILE], size)
+        else:
+            store, _, _ = next(dist.rendezvous("env://", rank, size))
+        store = dist.PrefixStore(f"unshaken/{_this_attempt(store, rank, size)}", store)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=IN_STEP)
+    atexit.register(_stop)
+
+
+def _this_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that only the living know.
+
+    torchrun keeps its store over restarts, with the addresses of the dead in it, and each node
+    counts its own restarts. So each process asks the leader, under a word that is new.
+    """
+    word = uuid.uuid4().hex
+    if rank:
+        store.set(f"unshaken/asks/{rank}", word)
+        name = store.get(f"unshaken/answer/{word}").decode()
+        store.add(f"unshaken/heard/{name}", 1)
+        return name
+    give_up = time.monotonic() + IN_STEP.total_seconds()
+    while store.add(f"unshaken/heard/{word}", 0) < size - 1:
+        if time.monotonic() > give_up:
+            raise RuntimeError("not all of them started")
+        for question in (f"unshaken/asks/{other}" for other in range(1, size)):
+            if store.check([question]):
+                store.set(f"unshaken/answer/{store.get(question).decode()}", word)
+        time.sleep(0.05)
+    return word
+
+
+@contextmanager
+def _starting_polite_threads() -> Iterator[None]:
+    """Threads started in the block wait for their turn when they wake.
+
+    With every core busy, gloo's would push aside the thread whose lock they then spin on, which
+    makes a small message take three times as long.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):  # a sandbox may forbid it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _stop() -> None:
+    _world.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _close(world: World) -> None:
+    """End the threads of the team's groups while the interpreter still runs.
+
+    A gloo thread takes the GIL to free the tensors of its last message, which aborts the process
+    once the interpreter is shutting down. `destroy_process_group` does not wait for these threads.
+    Only a group's destructor does, so no reference may remain, whoever still holds the team.
+    """
+    for name, group in [*vars(world).items()]:
+        if isinstance(group, dist.ProcessGroup):
+            del vars(world)[name]
+            with suppress(ValueError):  # the caller has destroyed every group
+                dist.destroy_process_group(group)
+
+
+@cache
+def _world(_default_group: object) -> World:
+    nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    with in_contact(), _starting_polite_threads():
+        in_step = dist.new_group(backend="cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=IN_STEP)
+        patient = dist.new_group(backend="gloo", timeout=PATIENT)
+    local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    world = World(dist.get_rank(), dist.get_world_size(), *local, in_step, patient)
+    atexit.register(_close, world)
+    return world

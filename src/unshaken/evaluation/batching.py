@@ -1,0 +1,53 @@
+"""How many images an attack handles at once, and how precisely, on each kind of device."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from unshaken import losses
+from unshaken.attacks.gradient import Model
+from unshaken.runtime.memory import activation_bytes, spare_memory
+
+HEADROOM = 4  # times a pass's activations: the blur keeps more, and kernels need space to work in
+SMALLEST_BATCH = 16
+
+
+@dataclass(frozen=True)
+class Batching:
+    chunk_images: int
+    batch_values: int
+    largest_batch: int
+    fixed_shapes: bool
+    """Pad batches to a few sizes, because the device plans its kernels anew for each shape."""
+    searches_in_bfloat16: bool
+    """Take the gradients of wide heats in bfloat16. Only those passes are then channels-last, a
+    layout in which cuDNN has few kernels for full float32."""
+
+    def batch_size(self, model: Model, example: Tensor, passes_each: int = 1) -> int:
+        """A multiple of the nuclear attack's group for small images, and modest for large ones."""
+        size = self.batch_values // example[0].numel() // passes_each
+        size = min(self.largest_batch, max(SMALLEST_BATCH, size))
+        if math.isfinite(spare := spare_memory(example.device)):
+            fitting = int(spare / HEADROOM / max(1, activation_bytes(model, example)))
+            size = min(size, 1 << max(1, fitting.bit_length() - 1))
+        return size - size % losses.NUCLEAR_GROUP if size > losses.NUCLEAR_GROUP else size
+
+    def padded(self, images: Tensor, batch_size: int) -> Tensor:
+        count = len(images)
+        size = min(batch_size, max(SMALLEST_BATCH, 1 << (count - 1).bit_length()))
+        if not self.fixed_shapes or size <= count:
+            return images
+        return torch.cat([images, images[:1].detach().expand(size - count, -1, -1, -1)])
+
+
+# A thousand images are enough for a race to learn what sort of model it faces. A GPU takes more, so
+# that the narrow later heats still fill its batches.
+ON_CPU = Batching(1000, 2**18, 512, fixed_shapes=False, searches_in_bfloat16=False)
+ON_GPU = Batching(10_000, 2**22, 1024, fixed_shapes=True, searches_in_bfloat16=True)
+BY_DEVICE = {"cuda": ON_GPU}
+
+
+def batching_on(device: torch.device) -> Batching:
+    return BY_DEVICE.get(device.type, ON_CPU)

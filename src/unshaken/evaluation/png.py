@@ -1,0 +1,75 @@
+"""Adversarial examples as PNG files, checked again after rounding to 8 bits."""
+
+import io
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from unshaken.data import Images, as_floats
+from unshaken.data.image_buffer import ImageBuffer
+from unshaken.errors import InputError
+from unshaken.evaluation.chunks import chunks
+from unshaken.evaluation.result import Evaluation
+from unshaken.evaluation.target_model import TargetModel
+from unshaken.runs import files
+from unshaken.threat import Threat, per_image
+
+COLUMNS = ("file", "index", "label", "prediction", "within_budget", "fools_model")
+ROUNDING = 1e-6
+
+
+def check_channels(shape: tuple[int, ...]) -> None:
+    if shape[0] not in (1, 3):
+        raise InputError(f"A PNG cannot hold {shape[0]} channels. Use adversarial.npy instead.")
+
+
+def to_bytes(examples: Tensor, images: Tensor, threat: Threat) -> Tensor:
+    """The nearest 8-bit images. Where that would leave the budget, round towards the original."""
+    levels, clean = examples * 255, images * 255
+    nearest = levels.round()
+    inward = torch.where(levels > clean, (levels + 1e-3).floor(), (levels - 1e-3).ceil())
+    if threat.norm == "linf":
+        outside = (nearest - clean).abs() / 255 > threat.eps + ROUNDING
+    else:
+        outside = per_image(threat.length(nearest - clean) / 255 > threat.eps + ROUNDING)
+    return inward.where(outside, nearest).byte()
+
+
+def encode_png(pixels: Tensor) -> bytes:
+    """One image of bytes, channels first."""
+    encoded = io.BytesIO()
+    Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy()).save(encoded, "PNG")
+    return encoded.getvalue()
+
+
+def save_pictures(
+    folder: Path,
+    result: Evaluation,
+    examples: ImageBuffer,
+    images: Images,
+    target_model: TargetModel,
+    threat: Threat,
+) -> int:
+    """Writes each broken image's example and a table. Returns how many rounding has spoilt."""
+    (folder / "examples").mkdir(exist_ok=True)
+    rows = []
+    broken = (result.predictions == result.labels) & ~result.robust
+    for chunk in chunks(images):
+        if not len(index := broken[chunk].nonzero().squeeze(1)):
+            continue
+        clean = as_floats(images.read(index + chunk.start), examples.dtype).cpu()
+        pictures = to_bytes(examples[chunk][index], clean, threat)
+        rounded = as_floats(pictures, examples.dtype)
+        inside = (threat.length(rounded - clean) <= threat.eps + ROUNDING).tolist()
+        predictions = target_model.judge(rounded.to(target_model.device))[0].tolist()
+        for row, number in enumerate((index + chunk.start).tolist()):
+            label = int(result.labels[number])
+            fools = predictions[row] != label
+            name = f"examples/{number:06}{'' if fools and inside[row] else '-spoilt'}.png"
+            (folder / name).write_bytes(encode_png(pictures[row]))
+            values = (name, number, label, predictions[row], inside[row], fools)
+            rows.append(dict(zip(COLUMNS, values, strict=True)))
+    files.write_csv(folder / "examples.csv", rows, COLUMNS)
+    return sum(not (row["within_budget"] and row["fools_model"]) for row in rows)

@@ -1,0 +1,57 @@
+"""Share the chunks of an evaluation between processes, and skip those that are stored."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from unshaken import migrations
+from unshaken.distributed import World
+from unshaken.evaluation.chunks import Outcome, chunks, settle
+from unshaken.evaluation.request import Request
+from unshaken.evaluation.store import Store
+from unshaken.evaluation.suites import Stage
+from unshaken.evaluation.target_model import TargetModel
+from unshaken.findings import from_stored, to_stored
+from unshaken.progress import Display, Tick, portion
+from unshaken.runs import files
+from unshaken.runtime import isolated
+
+
+def outcomes(
+    request: Request,
+    target_model: TargetModel,
+    stages: Sequence[Stage],
+    seed: int,
+    store: Store | None,
+    world: World,
+    display: Display,
+) -> Iterator[Outcome]:
+    """On the leader, every chunk's outcome in order. The others work, and yield nothing."""
+
+    def compute(number: int, tick: Tick) -> Outcome:
+        images, labels = request.batch(pieces[number])
+        # Each chunk has its own seed, so resuming does not change the result.
+        with isolated((seed * 1_000_003 + number + 1) % 2**63, request.device):
+            outcome = settle(target_model, request.threats, stages, images, labels, tick)
+        outcome["findings"] += [] if world.is_leader else target_model.findings
+        return outcome
+
+    pieces = chunks(request.images, target_model.batching.chunk_images, world.size)
+    paths = [store.chunk(rows) for rows in pieces] if store else []
+    stored = world.on_leader(lambda: {number for number, path in enumerate(paths) if path.exists()})
+    turns = [range(len(pieces))[at : at + world.size] for at in range(0, len(pieces), world.size)]
+    with display.task("Attacking") as advance:
+        for done, turn in enumerate(turns):
+            ours, tick = turn.start + world.rank, portion(advance, done, len(turns))
+            computed = compute(ours, tick) if ours in turn and ours not in stored else {}
+            for rank, number in enumerate(turn):
+                outcome = world.to_leader(rank, computed)
+                if not world.is_leader:
+                    continue
+                if store and outcome:
+                    files.write_tree(paths[number], outcome | to_stored(outcome["findings"]))
+                yield outcome or _stored(paths[number])
+
+
+def _stored(path: Path) -> Outcome:
+    outcome = migrations.findings(files.read_tree(path))
+    return outcome | {"findings": from_stored(outcome)}

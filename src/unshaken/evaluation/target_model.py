@@ -1,0 +1,240 @@
+"""The model under test: examined first, then offered to attacks in a form they can work on."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.jit._fuser import optimized_execution
+
+from unshaken import losses, models
+from unshaken.attacks.gradient import Model
+from unshaken.errors import InputError
+from unshaken.evaluation import findings
+from unshaken.evaluation.batching import batching_on
+from unshaken.evaluation.logit_reader import Inner, LogitReader
+from unshaken.evaluation.repairs import Repair, Watched, mend
+from unshaken.findings import Finding
+from unshaken.runtime import Runtime, duplicate, evaluation_mode, graph, keeping_buffers
+from unshaken.runtime.hardware import allows_channels_last, at_least_two, call_model, has_bfloat16
+from unshaken.runtime.precision import full_precision
+from unshaken.threat import Threat
+
+PROBE_IMAGES = 8
+SEARCH_DRAWS, VERDICT_DRAWS = 8, 64  # passes averaged for a random model
+USUAL_SPREAD = (5e-3, 500.0)  # between an image's highest and lowest logit
+
+
+@contextmanager
+def examined(
+    model: nn.Module, images: Tensor, threat: Threat, batch_size: int | None = None
+) -> Iterator["TargetModel"]:
+    """The model as a `Subject` on the images' device. Afterwards it is as it was."""
+    in_training = any(getattr(layer, "training", False) for layer in model.modules())
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise InputError("The model has lazy layers without weights. Load its weights first.")
+    if any(
+        tensor.device != images.device
+        or tensor.is_inference()
+        or (tensor.is_floating_point() and tensor.dtype.itemsize < 4)
+        for tensor in tensors
+    ):
+        model = duplicate(model).to(images.device, images.dtype)
+    with evaluation_mode(model), keeping_buffers(model), full_precision():
+        target_model = TargetModel(model, at_least_two(images[:PROBE_IMAGES]), threat, batch_size)
+        if in_training:
+            target_model.findings.append(findings.TRAINING_MODE)
+        yield target_model
+
+
+class TargetModel:
+    """Calling it gives logits of a usual size with a usable gradient, and counts the passes."""
+
+    def __init__(
+        self, model: nn.Module, probe: Tensor, threat: Threat, batch_size: int | None
+    ) -> None:
+        self.model, self.device = model, probe.device
+        self.classes = models.count_classes(model, probe)
+        self.passes = len(probe)
+        """Images sent forward, plus images sent backward."""
+        self.findings: list[Finding] = []
+        self.margin_noise = 0.0
+        """For a random model, how far a margin may be off."""
+        self.blind = False
+        """No repair gave it a gradient."""
+        self.batching, self.batch_size = batching_on(probe.device), 2
+        self.rough: Model | None = None
+        """The same in bfloat16, where that is safe and quick. Only its gradients are of use."""
+        self._runtime = Runtime(probe.device)
+        self._repair, self._reader, self._scale = Repair.NONE, LogitReader(), 1.0
+        varied = torch.cat([probe, threat.around(probe).corner()])
+        self._examine_outputs(varied)
+        self._examine_gradient(varied)
+        self._examine_logits(probe)
+        if not self.batching.searches_in_bfloat16:
+            self._runtime = self._in_best_layout(self._runtime, probe)
+        elif self._tolerates_bfloat16(probe):
+            reduced = self._in_best_layout(Runtime(self.device, bfloat16=True), probe)
+            self.rough = partial(self._attacked, reduced)
+        draws = SEARCH_DRAWS if self.margin_noise else 1
+        self.batch_size = batch_size or self.batching.batch_size(self, probe, draws)
+
+    @property
+    def may_saturate(self) -> bool:
+        """Whether its logits are only the logarithms of probabilities."""
+        return self._reader.saturates and self._reader.source is None
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self._attacked(self._runtime, images)
+
+    def _attacked(self, runtime: Runtime, images: Tensor) -> Tensor:
+        count, images = len(images), self.batching.padded(at_least_two(images), self.batch_size)
+        images = runtime.place(images)
+        if self.blind and images.requires_grad:
+            return (self(images.detach()) + 0 * images[:, :1, 0, 0])[:count]
+        if images.requires_grad:
+            images = images.clone()  # for the hook; a view would lose a grey image's layout
+            images.register_hook(self._watch_gradient)
+        draws = SEARCH_DRAWS if self.margin_noise else 1
+        with runtime.precision_scope(), runtime.shortcuts():
+            logits = _mean([self._run(images)[1] for _ in range(draws)])
+        if logits.requires_grad:
+            mend(logits, self._repair)
+            logits.register_hook(lambda _: self._count(len(images) * draws))
+        return logits[:count]
+
+    @torch.no_grad()
+    def judge(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The model's own predictions in full precision (-1 for NaN), and their logits."""
+        predictions, all_logits = [], []
+        for batch in images.split(self.batch_size):
+            draws = range(VERDICT_DRAWS if self.margin_noise else 1)
+            padded = self.batching.padded(at_least_two(batch), self.batch_size).contiguous()
+            passes = [self._run(padded) for _ in draws]
+            logits = _mean([logits for _, logits in passes])[: len(batch)]
+            top, classes = (logits if self.margin_noise else passes[0][0][: len(batch)]).max(1)
+            predictions.append(classes.masked_fill(top.isnan(), -1))
+            all_logits.append(logits)
+        return torch.cat(predictions), torch.cat(all_logits)
+
+    def _run(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """One pass: the scores that decide the model's prediction, and logits to attack."""
+        output, inner = self._call(images, watch=self._reader.source is not None)
+        logits = self._reader.logits(output, inner, len(images))
+        return self._reader.scores(output, len(images)), logits.to(images.dtype) * self._scale
+
+    def _call(self, images: Tensor, watch: bool) -> tuple[Tensor, Inner]:
+        self._count(len(images))
+        watched = Watched(self._repair if images.requires_grad else Repair.NONE, images)
+        # A model may change its input in place, so it gets a copy.
+        given = (images.detach() if watched.repair == Repair.DETACHED else images).clone()
+        unfused = optimized_execution(False)  # fused TorchScript would hide its graph
+        with watched if watch or watched.repair >= Repair.DEEP else nullcontext(), unfused:
+            return call_model(self.model, given), watched.seen
+
+    def _count(self, passes: int) -> None:
+        self.passes += passes
+
+    def _watch_gradient(self, gradient: Tensor) -> Tensor:
+        """NaNs that the examination did not meet turn the repair on for all later passes."""
+        if math.isfinite(gradient.sum()):
+            return gradient
+        if self._repair < Repair.DEEP:
+            self._repair = Repair.DEEP
+            self.findings.append(findings.gradient_repaired("NaN"))
+        return gradient.nan_to_num(0.0, 0.0, 0.0)
+
+    def _examine_outputs(self, probe: Tensor) -> None:
+        try:
+            output, inner = self._call(probe.detach().requires_grad_(), watch=True)
+        except (RuntimeError, TypeError):  # it cannot take an input that asks for a gradient
+            with torch.no_grad():
+                output, inner = self._call(probe, watch=True)
+        if output.reshape(len(probe), -1).isnan().any(1).all():
+            raise InputError("The model's output is NaN on clean images. Check its weights.")
+        self._reader = LogitReader.of(output, inner, len(probe))
+        if self._reader.squashed_by:
+            self.findings.append(findings.squashed_output(self._reader.squashed_by))
+
+    def _examine_gradient(self, probe: Tensor) -> None:
+        """Settle on the mildest repair that leaves the fewest images without a gradient."""
+        self._repair = Repair.ROUNDING
+        dead, fault, rounded = self._try_gradient(probe)
+        if rounded:
+            self.findings.append(findings.ROUNDING)
+        best = (dead, Repair.ROUNDING if rounded else Repair.NONE, self._reader)
+        if dead:
+            with torch.no_grad():  # logits that are clamped at the end have no gradient either
+                self._reader = self._reader.with_source(*self._call(probe, True), len(probe))
+        for repair in Repair.ROUNDING, Repair.DEEP, Repair.DETACHED:
+            self._repair = repair
+            if best[0] and (still_dead := self._try_gradient(probe)[0]) < best[0]:
+                best = (still_dead, repair, self._reader)
+        still_dead, self._repair, self._reader = best
+        self.blind = still_dead == len(probe)
+        if self.blind:
+            self.findings.append(findings.no_gradient(fault))
+        elif still_dead < dead:
+            self.findings.append(findings.gradient_repaired(fault))
+
+    def _try_gradient(self, probe: Tensor) -> tuple[int, str, bool]:
+        """How many images get no gradient, what they get instead, and whether the model rounds."""
+        images = probe.detach().requires_grad_()
+        try:
+            logits = self._run(images)[1]
+            rounded = mend(logits, self._repair)
+            (gradient,) = torch.autograd.grad(losses.margin(logits, logits.argmax(1)).sum(), images)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError):
+            return len(probe), "absent", False
+        self._count(len(probe))
+        finite, moving = gradient.isfinite().flatten(1).all(1), gradient.flatten(1).any(1)
+        return int((~finite | ~moving).sum()), "zero" if finite.all() else "NaN", rounded
+
+    @torch.no_grad()
+    def _examine_logits(self, probe: Tensor) -> None:
+        logits, again, apart = (
+            self._run(x)[1].nan_to_num(0, 0, 0) for x in (probe, probe, probe[:2])
+        )
+        size, spread = float(logits.abs().max()), float((logits.amax(1) - logits.amin(1)).median())
+        if spread and not USUAL_SPREAD[0] < spread < USUAL_SPREAD[1]:
+            self._scale = 10 / spread
+            self.findings.append(findings.scaled_logits(spread))
+        if (logits - again).abs().max() > 1e-5 * size:
+            # The gap between two passes varies as much as a margin does within one.
+            deviation = float((logits - again).square().mean().sqrt()) * self._scale
+            self.margin_noise = 4 * deviation / math.sqrt(SEARCH_DRAWS)
+            self.findings.append(findings.random_model(VERDICT_DRAWS))
+        elif (logits[:2] - apart).abs().max() > 1e-2 * size:
+            self.findings.append(findings.BATCH_DEPENDENT)
+
+    def _tolerates_bfloat16(self, probe: Tensor) -> bool:
+        odd = self._repair or self.blind or self.margin_noise or self._reader != LogitReader()
+        reduced = replace(self._runtime, bfloat16=True)
+        if odd or probe.dtype != torch.float32 or not has_bfloat16(self.device):
+            return False
+        exact = self._run(probe.detach().requires_grad_())[1]
+        if any(graph.kind(node) in graph.SATURATING for node in graph.nodes(exact)):
+            return False
+        if not reduced.can_run(self.model, probe):
+            return False
+        self._count(3 * len(probe))
+        with torch.no_grad():
+            error = (exact - reduced.forward(self.model, probe) * self._scale).abs().max()
+            return bool(error < 0.02 * (exact.amax(1) - exact.amin(1)).median())
+
+    def _in_best_layout(self, runtime: Runtime, probe: Tensor) -> Runtime:
+        if self._repair or self.blind or not allows_channels_last(self.device):
+            return runtime
+        self._count(2 * len(probe := probe[:2]))
+        faster = replace(runtime, channels_last=True)
+        return faster if faster.can_run(self.model, probe) else runtime
+
+
+def _mean(draws: list[Tensor]) -> Tensor:
+    return draws[0] if len(draws) == 1 else torch.stack(draws).mean(0)

@@ -1,0 +1,1 @@
+"""What a training method is: its parts, their hooks, and the presets. There is no loop here."""

@@ -1,0 +1,80 @@
+"""The optimisers that a method can name."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from unshaken.methods.parts.muon import MuonWithAdam
+from unshaken.methods.parts.perturbation import perturbable
+from unshaken.runtime import Network
+from unshaken.runtime.fused import Scalar
+from unshaken.settings import NonNegative, Proportion, Settings
+
+Momentum = Annotated[Proportion, Field(gt=0, lt=1)]
+
+
+def _trainable(model: nn.Module, apart_from: Iterable[Tensor] = ()) -> list[Tensor]:
+    excluded = set(apart_from)
+    return [p for p in model.parameters() if p.requires_grad and p not in excluded]
+
+
+class Sgd(Settings):
+    kind: Literal["sgd"] = "sgd"
+    momentum: Momentum = 0.9
+    weight_decay: NonNegative = 5e-4
+    decay_batch_norm: bool = True
+
+    def build(self, network: Network, lr: float) -> torch.optim.Optimizer:
+        model = network.module
+        norms = [layer for layer in model.modules() if isinstance(layer, _NormBase)]
+        exempt = [] if self.decay_batch_norm else [p for norm in norms for p in _trainable(norm)]
+        groups: list[dict[str, Any]] = [{"params": _trainable(model, exempt)}]
+        if exempt:
+            groups.append({"params": exempt, "weight_decay": 0.0})
+        return torch.optim.SGD(groups, lr, self.momentum, 0, self.weight_decay, fused=True)
+
+
+class Adam(Settings):
+    kind: Literal["adam"] = "adam"
+    weight_decay: NonNegative = 0.0
+
+    def build(self, network: Network, lr: float) -> torch.optim.Optimizer:
+        parameters = _trainable(network.module)
+        options = {"fused": True, "capturable": network.runtime.device.type == "cuda"}
+        adam = torch.optim.AdamW(parameters, lr, weight_decay=self.weight_decay, **options)  # type: ignore[arg-type]
+        adam._warned_capturable_if_run_uncaptured = True  # fused, that costs nothing
+        return adam
+
+
+class Muon(Settings):
+    """Orthogonalised momentum for convolutions and hidden linear layers, Adam for the rest."""
+
+    kind: Literal["muon"] = "muon"
+    momentum: Momentum = 0.9
+    weight_decay: NonNegative = 0.1
+
+    def build(self, network: Network, lr: float) -> torch.optim.Optimizer:
+        matrices = perturbable(network.module)[:-1]  # the last one is the classifier
+        others = _trainable(network.module, matrices)
+        return MuonWithAdam(
+            matrices, others, lr, self.momentum, self.weight_decay, network.runtime.bfloat16
+        )
+
+
+def set_rates(optimiser: torch.optim.Optimizer, lr: Scalar, momentum: Scalar | None) -> None:
+    """For the step that follows."""
+    lr = lr.float() if isinstance(lr, Tensor) else lr  # CUDA's fused kernels take no other type
+    if isinstance(momentum, Tensor) and isinstance(optimiser, torch.optim.SGD):
+        # Its fused kernel takes only a number. Decaying the buffers here comes to the same.
+        buffers = [state["momentum_buffer"] for state in optimiser.state.values()]
+        torch._foreach_mul_(buffers, momentum)
+        momentum = 1.0
+    for group in optimiser.param_groups:
+        group |= {"lr": lr} if momentum is None else {"lr": lr, "momentum": momentum}
+
+
+Optimiser = Annotated[Sgd | Adam | Muon, Field(discriminator="kind")]

@@ -1,0 +1,101 @@
+"""What a file of ours says about its model, beside the weights. Each value is JSON."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field
+
+from unshaken.data import Resize
+from unshaken.errors import InputError
+from unshaken.models.preprocessing import Preprocessing
+from unshaken.models.provenance import Provenance
+from unshaken.settings import Positive, Settings
+
+FORMAT = 1
+KEYS = ("unshaken_format", "class_names", "preprocessing", "network", "provenance")
+OUTPUTS = "unshaken_outputs"
+INPUT = "float32, count x channels x height x width, from 0 to 1"
+
+
+class Metadata(Settings):
+    """Of an export, for programs that run it with or without this package."""
+
+    preprocessing: Preprocessing = Preprocessing()
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    """With `mean`: the standardisation that the file leaves to whoever runs it."""
+    bgr: bool = False
+    """After that, the channels are to be reversed."""
+    model: str | None = None
+    activation: str | None = None
+    provenance: Provenance = Provenance()
+
+    def as_text(self) -> dict[str, str]:
+        resize = self.preprocessing.resize
+        assert resize is not None  # an export always knows its input
+        steps = (
+            resize.model_dump()
+            if self.preprocessing.knows_resizing
+            else dict.fromkeys(Resize.model_fields)
+        )
+        steps |= {"size": resize.sides, "channels": resize.channels}
+        steps |= self.model_dump(include={"mean", "std", "bgr"})
+        network = {
+            "model": self.model,
+            "activation": self.activation,
+            "synonyms": self.preprocessing.synonyms,
+        }
+        names, provenance = self.preprocessing.class_names, self.provenance.model_dump()
+        values = (FORMAT, names, {"input": INPUT, **steps}, network, provenance)
+        return dict(zip(KEYS, map(json.dumps, values), strict=True))
+
+    @classmethod
+    def read(cls, text: Mapping[str, str], path: Path) -> Self:
+        """Empty for a file that is not one of our exports."""
+        if not text.get(KEYS[0]):
+            return cls()
+        if text[KEYS[0]] != str(FORMAT):
+            raise InputError(f"{path} was exported by a newer release. Upgrade unshaken.")
+        with _reading(path):
+            _, names, steps, network, provenance = (json.loads(text.get(k) or "{}") for k in KEYS)
+            steps = {key: value for key, value in steps.items() if value is not None}
+            scaling = {key: steps.pop(key) for key in ("mean", "std", "bgr") if key in steps}
+            del steps["input"]
+            return cls(
+                preprocessing=Preprocessing(
+                    resize=steps,
+                    knows_resizing="interpolation" in steps,
+                    class_names=names,
+                    synonyms=network.pop("synonyms"),
+                ),
+                provenance=provenance,
+                **scaling,
+                **network,
+            )
+
+
+class Outputs(Settings):
+    """Of a weights file: what the network must do with these weights."""
+
+    temperature: Positive = 1.0
+    """Divide the logits by this. It is 1 if the head's weights hold the calibration already."""
+    signature: dict[str, Any] = Field(default_factory=dict)
+
+    def as_text(self) -> dict[str, str]:
+        return {} if self == Outputs() else {OUTPUTS: self.model_dump_json()}
+
+    @classmethod
+    def read(cls, text: Mapping[str, str], path: Path) -> Self:
+        with _reading(path):
+            return cls(**json.loads(text.get(OUTPUTS, "{}")))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"The notes in {path} are damaged. Export it again.") from None

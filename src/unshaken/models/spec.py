@@ -1,0 +1,274 @@
+"""Every way of naming a model, behind one door: ask what it expects, then build it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import AfterValidator, BeforeValidator
+from torch import nn
+
+from unshaken.errors import InputError
+from unshaken.models import catalogue, hubs
+from unshaken.models.calibration import set_temperature
+from unshaken.models.code import import_model, names_code
+from unshaken.models.layers import LARGEST_SCALING, Shape, Standardised
+from unshaken.models.metadata import Metadata
+from unshaken.models.preprocessing import Preprocessing
+from unshaken.models.program import names_program, open_program
+from unshaken.models.provenance import Provenance
+from unshaken.models.signature import computes_alike, signature
+from unshaken.models.weights import Weights, read_weights
+from unshaken.models.wrappers import preprocessing_within
+from unshaken.settings import Number, Positive, Settings
+
+OTHER_FORMS = {
+    "timm:NAME": "pretrained, such as timm:resnet18.a1_in1k",
+    "torchvision:NAME": "pretrained, such as torchvision:resnet50",
+    "hf:NAME": "from Hugging Face, such as hf:microsoft/resnet-50",
+    "FILE.py:CALLABLE": "your own network; also PACKAGE.MODULE:CALLABLE",
+    "FILE.pt2": "an exported model; needs --trust",
+    "FOLDER": "a run's network, with its best weights",
+}
+
+
+def _each(values: Any) -> Any:
+    if isinstance(values, str):
+        return values.strip("[]()").replace(",", " ").split()
+    values = values.flatten().tolist() if hasattr(values, "flatten") else values
+    return [values] if isinstance(values, int | float) else values
+
+
+def _of_unit_pixels(values: tuple[float, ...]) -> tuple[float, ...]:
+    if not values or max(map(abs, values)) > LARGEST_SCALING:
+        raise InputError(
+            "give values for pixels from 0 to 1. If yours are for 255, divide by that."
+        )
+    return values
+
+
+Mean = Annotated[tuple[Number, ...], BeforeValidator(_each), AfterValidator(_of_unit_pixels)]
+Deviation = Annotated[tuple[Positive, ...], BeforeValidator(_each), AfterValidator(_of_unit_pixels)]
+
+
+class Scaling(Settings):
+    """One value for all channels, or one for each."""
+
+    mean: Mean | None = None
+    std: Deviation | None = None
+    bgr: bool = False
+
+
+def runs_code(name: str) -> bool:
+    """Whether opening this model executes more than the libraries that we depend on."""
+    return names_program(name) or (names_code(name) and not hubs.names_hub(name))
+
+
+def in_catalogue(name: str) -> bool:
+    return not hubs.names_hub(name) and not runs_code(name)
+
+
+def is_pretrained(name: str, weights: object) -> bool:
+    return hubs.names_hub(name) and (bool(weights) or not name.endswith(hubs.UNTRAINED))
+
+
+def portable_name(name: str) -> str:
+    """The same model's name, valid from any working folder."""
+    place, _, rest = name.rpartition(":")
+    if names_program(name):
+        return str(Path(name).expanduser().resolve())
+    if place == "hf" and Path(rest).is_dir():
+        return f"hf:{Path(rest).resolve()}"
+    return f"{Path(place).resolve()}:{rest}" if place.endswith(".py") else name
+
+
+@dataclass
+class ModelSpec:
+    """A module that is passed in is used as it is, so pass a copy if it may not change."""
+
+    model: nn.Module | str | PathLike[str]
+    weights: str | PathLike[str] | None = None
+    activation: str | None = None
+    mean: Any = None
+    std: Any = None
+    trust: bool = False
+    blueprint: hubs.Blueprint | None = None
+    bgr: bool | None = None
+    """With `blueprint`: what a stored run knows, so that its hub need not be asked."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module | str | PathLike):
+            kind = type(self.model).__name__
+            raise InputError(f"model must be an nn.Module or a name, not {kind}.")
+        self.name = "" if isinstance(self.model, nn.Module) else fspath(self.model)
+        self.from_hub = hubs.names_hub(self.name)
+        self.from_catalogue = bool(self.name) and in_catalogue(self.name)
+        if self.activation and not self.from_catalogue:
+            raise InputError("activation applies only to the named networks. Leave it out.")
+        if self.from_catalogue and self.name not in catalogue.ARCHITECTURES:
+            _refuse_path(self.name)
+        self._given = Scaling(mean=self.mean, std=self.std)
+
+    @property
+    def keeps_head(self) -> bool:
+        return self._ready is not None
+
+    @property
+    def pretrained(self) -> bool:
+        return is_pretrained(self.name, self.weights)
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        if self._metadata.preprocessing.resize:
+            return self._metadata.preprocessing
+        if self.from_hub:
+            return self.card.preprocessing
+        return Preprocessing() if self._ready is None else preprocessing_within(self._ready)
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        """That of the weights, wherever they come from."""
+        if self._weights or self._ready is None:
+            return self._metadata.provenance
+        return Provenance.of(self._ready)
+
+    @property
+    def channels(self) -> int | None:
+        """What the first convolution of a finished module takes, if that is grey or colour."""
+        layers = self._ready.modules() if self._ready is not None else ()
+        first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
+        return first.in_channels if first and first.in_channels in (1, 3) else None
+
+    @property
+    def usual_activation(self) -> str | None:
+        return (
+            (self.activation or self._metadata.activation or "relu")
+            if self.from_catalogue
+            else None
+        )
+
+    @cached_property
+    def scaling(self) -> Scaling:
+        """What the user gave, or else what the weights, the module or the publisher say."""
+        mean: Any
+        std: Any
+        mean, std = self._given.mean or self._metadata.mean, self._given.std or self._metadata.std
+        bgr = self._metadata.bgr if self._metadata.mean else self.bgr
+        known: Mapping[str, Any] = {}
+        if isinstance(self._ready, Standardised):
+            known = self._ready.scaling
+        elif self.from_hub and not (mean and std and bgr is not None):
+            known = vars(self.card)
+        mean, std = mean or known.get("mean"), std or known.get("std")
+        if not (mean or std):
+            return Scaling()
+        bgr = known.get("bgr", False) if bgr is None else bgr
+        return Scaling(mean=mean or (0,), std=std or (1,), bgr=bgr)
+
+    @cached_property
+    def card(self) -> hubs.Card:
+        with hubs.consulting(self.name) as (hub, name):
+            return hub.card(name)
+
+    def for_training(self, shape: Shape, classes: int) -> nn.Module:
+        """A named network gets a head for `classes`, whatever its weights were trained for."""
+        network = self._network(shape, classes)
+        if self._weights:
+            self._weights.load_into(network, None if self.keeps_head else classes)
+        return set_temperature(self._standardised(network, shape), 1.0)
+
+    def as_saved(self, shape: Shape, classes: int | None = None) -> nn.Module:
+        """With the head that it was trained with."""
+        if self._ready is None and classes is None:
+            classes = self._saved_classes(shape)
+        network = self._network(shape, classes)
+        if self._weights:
+            self._weights.load_into(network)
+        model = self._standardised(network, shape)
+        if self._weights:
+            set_temperature(model, self._weights.outputs.temperature)
+        return model if self._ready is self.model else model.eval()
+
+    def check_signature(self, model: nn.Module, shape: Shape) -> None:
+        """Refuse a network that fits a run's weights, but is not the one that they trained in."""
+        saved = self._weights.outputs.signature if self._weights else {}
+        if saved and not computes_alike(signature(model, shape), saved, in_training=False):
+            raise InputError(
+                f"The network has changed: with {self.weights} it no longer computes what it did "
+                "in training. Restore its code. To try other code with these weights, pass that "
+                "as the model, and the file as weights."
+            )
+
+    def saved_preprocessing(self, classes: int) -> Preprocessing:
+        """Weights with another head do not have the publisher's classes."""
+        names = self.preprocessing.class_names
+        retrained = (
+            self.from_hub
+            and not self._metadata.preprocessing.resize
+            and len(names or ()) != classes
+        )
+        return self.preprocessing.but(class_names=None) if retrained else self.preprocessing
+
+    @cached_property
+    def _ready(self) -> nn.Module | None:
+        if isinstance(self.model, nn.Module):
+            return self.model
+        if names_program(self.name):
+            return open_program(self.name, self.trust)
+        return import_model(self.name) if runs_code(self.name) else None
+
+    @cached_property
+    def _weights(self) -> Weights | None:
+        return read_weights(self.weights) if self.weights else None
+
+    @property
+    def _metadata(self) -> Metadata:
+        return self._weights.notes if self._weights else Metadata()
+
+    def _saved_classes(self, shape: Shape) -> int | None:
+        if self._weights is None and not self.pretrained:
+            raise InputError(
+                f"{self.name} is an untrained network. Add weights, or pass a run folder."
+            )
+        if self._weights is None:
+            return None
+        with torch.device("meta"):
+            return self._weights.classes_for(self._network(shape, 2)) or 2
+
+    def _network(self, shape: Shape, classes: int | None) -> nn.Module:
+        if self._ready is not None:
+            return self._ready.network if isinstance(self._ready, Standardised) else self._ready
+        if self.from_catalogue:
+            return catalogue.build(self.name, shape, classes or 2, str(self.usual_activation))
+        with hubs.consulting(self.name) as (hub, name):
+            download = self.pretrained and not self.weights
+            return hub.build(name, hubs.Order(shape, classes, download, self.blueprint)).eval()
+
+    def _standardised(self, network: nn.Module, shape: Shape) -> nn.Module:
+        mean, std = self.scaling.mean, self.scaling.std
+        if not mean or not std:
+            return network
+        if isinstance(self._ready, Standardised) and Scaling(**self._ready.scaling) == self.scaling:
+            return self._ready
+        if {len(mean), len(std)} - {1, shape[0], 3 if shape[0] == 1 else 1}:
+            raise InputError(
+                f"mean has {len(mean)} values and std {len(std)}, for images with {shape[0]} "
+                "channels. Give one value for all channels, or one for each."
+            )
+        return Standardised(network, mean, std, self.scaling.bgr)
+
+
+def _refuse_path(name: str) -> None:
+    path = Path(name)
+    if path.is_file() or path.suffix in (".pt", ".pth", ".safetensors", ".onnx"):
+        raise InputError(
+            f"{name} is no model that can be opened alone. Name the network, and give a weights "
+            "file as weights. An ONNX file has no gradients, so export a .pt2 instead."
+        )
+    if path.exists() or len(path.parts) > 1:
+        raise InputError(
+            f"{name} is not a run folder: there is no config.yaml in it. Check the path."
+        )

@@ -1,0 +1,198 @@
+"""From a study to the runs and measurements that fill its tables.
+
+Each is named by a hash of what decides its result, so studies that share a folder share their work.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from unshaken import __version__
+from unshaken.data import NAMED_DATA, open_data
+from unshaken.data.named import Extent
+from unshaken.errors import InputError, choose, unknown
+from unshaken.evaluation import suites
+from unshaken.models import runs_code
+from unshaken.models.sources import Sources, file_digest
+from unshaken.runs import Config, RunFolder, is_run
+from unshaken.settings import Count, Proportion, Settings
+from unshaken.studies.format import Grid, Measure, Study, merged, with_recipes
+from unshaken.studies.scaling import scaled_config, scaled_measure
+from unshaken.training.defaults import method_of
+
+WITHOUT_EFFECT = {
+    "format",
+    "data",
+    "device",
+    "accelerate",
+    "suite",
+    "checkpoint_minutes",
+    "tensorboard",
+}
+OF_THE_DATA = ("data", "eps", "norm", "val", "test", "limit", "image_size")
+
+
+class Choices(Settings):
+    """How the user departs from the study as it is written."""
+
+    scale: Annotated[Proportion, Field(gt=0)] = 1.0
+    only: tuple[str, ...] = ()
+    data: dict[str, str] = Field(default_factory=dict)
+    seeds: Count | None = None
+    limit: Count | None = None
+    suite: str = "standard"
+    device: str = "auto"
+
+
+@dataclass(frozen=True)
+class Training:
+    key: str
+    config: Config
+    extent: Extent
+
+
+@dataclass(frozen=True)
+class Measurement:
+    key: str
+    run: Training
+    measure: Measure
+    source: Training | None
+
+
+@dataclass(frozen=True)
+class Section:
+    """One table."""
+
+    title: str
+    grid: Grid
+    cells: dict[str, dict[str, list[Measurement]]]
+    """By row, then by column, one for each seed."""
+
+    def measurements(self) -> Iterator[Measurement]:
+        """Seed by seed, so that a study that is stopped early has something in every cell."""
+        cells = [cell for row in self.cells.values() for cell in row.values()]
+        return (each for of_one_seed in zip(*cells, strict=True) for each in of_one_seed)
+
+
+class StudyPlan:
+    def __init__(self, study: Study, choices: Choices) -> None:
+        self.study, self.choices = study, choices
+        choose("suite", choices.suite, suites.SUITES)
+        suites.entries(choices.suite)
+        self._survey, self.replaced = cache(_survey), dict[str, str]()
+        self._file_hash = cache(_file_hash)
+        grids = study.tables.values()
+        rows = [name for grid in grids for name, _ in grid.each_row()]
+        columns = [name for grid in grids for name in grid.columns]
+        for name in choices.only:
+            if name.casefold() not in map(str.casefold, known := [*study.tables, *rows, *columns]):
+                raise unknown("table, row or column", name, dict.fromkeys(known))
+        self._rows, self._columns = self._wanted(rows), self._wanted(columns)
+        sections = (self._section(title) for title in self._wanted([*study.tables]))
+        self.sections = [section for section in sections if any(section.cells.values())]
+        if not self.sections:
+            raise InputError("No table has those rows and columns together.")
+        if unused := sorted(choices.data.keys() - {"*", *self.replaced}):
+            raise InputError(f"These tables do not use {unused[0]}, so it cannot be replaced.")
+        every = (each for section in self.sections for each in section.measurements())
+        self.measurements = list({each.key: each for each in every}.values())
+        needed = (run for each in self.measurements for run in (each.source, each.run) if run)
+        self.trainings = list({run.key: run for run in needed}.values())
+
+    def _wanted(self, names: Sequence[str]) -> list[str]:
+        only = {name.casefold() for name in self.choices.only}
+        return [name for name in names if name.casefold() in only] or list(names)
+
+    def _section(self, title: str) -> Section:
+        grid, cells = self.study.tables[title], {}
+        columns = {name: each for name, each in grid.columns.items() if name in self._columns}
+        for row, keys in grid.each_row():
+            if row in self._rows:
+                try:
+                    cells[row] = {
+                        name: [
+                            self._measurement(keys, measure, seed)
+                            for seed in grid.seeds[: self.choices.seeds]
+                        ]
+                        for name, measure in columns.items()
+                    }
+                except InputError as error:
+                    raise InputError(f"{self.study.name}, row {row}: {error}") from None
+        return Section(title, grid, cells)
+
+    def _measurement(self, row: Mapping[str, Any], measure: Measure, seed: int) -> Measurement:
+        keys, choices = dict(row), self.choices
+        changes = keys.pop("measure", None) or {}
+        if not isinstance(changes, Mapping) or "seed" in keys:
+            raise InputError("measure must be a mapping, and seeds go under the study's `seeds`.")
+        measure = Measure(**merged(dict(measure), {} if measure.metric else changes))
+        run, source = self._training(keys, seed), None
+        if measure.source is not None:  # from scratch, with none of the row's own method
+            kept: dict[str, Any] = {key: keys[key] for key in OF_THE_DATA if key in keys}
+            source = self._training(with_recipes(kept, measure.source), seed)
+        measure = scaled_measure(measure, run.extent, choices.scale)
+        if choices.limit and (measure.attack or measure.masking):
+            measure = measure.but(limit=min(choices.limit, measure.limit or choices.limit))
+        if measure.attack == "standard":
+            measure = measure.but(attack=choices.suite)
+        identity = measure.model_dump(exclude_defaults=True, exclude={"source", "below"})
+        return Measurement(
+            f"{run.key}-{_hash(identity, source and source.key)}", run, measure, source
+        )
+
+    def _training(self, keys: Mapping[str, Any], seed: int) -> Training:
+        config = Config(**{"device": self.choices.device, **keys, "seed": seed})
+        named, others = config.data, self.choices.data
+        data = others.get(named, others.get("*", named))
+        if data != named:
+            self.replaced[named] = data
+        extent, fingerprint = self._survey(data)
+        if config.eps is None and named in NAMED_DATA and config.norm == "linf":
+            config = config.but(eps=NAMED_DATA[named].usual["eps"])
+        config = scaled_config(config.but(data=data), extent, self.choices.scale)
+        if config.eps is None:
+            open_data(data).threat(None, config.norm)
+        if self.choices.device != "auto":
+            config = config.but(device=self.choices.device)
+        identity = config.model_dump(exclude_defaults=True, exclude=WITHOUT_EFFECT | {"parts"})
+        method = method_of(config, None).model_dump(mode="json")
+        validation = self._survey(config.val)[1] if isinstance(config.val, str) else None
+        files = [self._file_hash(name) for name in (config.model, config.weights)]
+        digest = _hash(__version__, identity, method, fingerprint, validation, files)
+        words = re.sub(r"[^\w.-]+", "-", f"{Path(named).stem}-{config.method}")[:60].lstrip(".-")
+        return Training(f"{words}-seed{seed}-{digest}", config, extent)
+
+
+def _survey(data: str) -> tuple[Extent, str]:
+    """The size of some data, and what tells it from other data. A named set need not be here."""
+    if (name := data.partition(":")[0]) in NAMED_DATA:
+        return NAMED_DATA[name].extent, data
+    source = open_data(data)
+    splits = {split: source.first_of(split) for split in sorted(source.splits)}
+    training = splits.get("train") or splits.get("all") or source.testing()
+    tests = len(splits.get("test") or splits.get("val") or ()) or len(training) // 10
+    extent = Extent(len(training), tests, training.shape, int(training.labels.max()) + 1)
+    return extent, "".join(images.digest() for images in splits.values())
+
+
+def _file_hash(name: str | None) -> str | None:
+    """So that a result is not reused after a model's code or weights have changed."""
+    path, place = Path(name or ""), (name or "").rpartition(":")[0]
+    if name and is_run(name):
+        path = RunFolder(name).weights("best")
+    elif place == "hf" and (folder := Path(str(name).removeprefix("hf:"))).is_dir():
+        return _hash([file_digest(file) for file in sorted(folder.iterdir()) if file.is_file()])
+    elif name and place and runs_code(name) and not path.is_file():
+        return Sources(place).digest()
+    return file_digest(path) if path.is_file() else None
+
+
+def _hash(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
