@@ -11,12 +11,12 @@ from common import BUDGETS, arguments, table, timed
 from unshaken import jobs
 from unshaken.methods.parts import watchdog
 from unshaken.progress import Display
-from unshaken.training import api, loop
+from unshaken.training import api, loop, validation
 
 PHASES = {
     "Loading and checks": (api, "make_plan"),
     "Audits": (watchdog, "audit"),
-    "Validation": (loop.Validator, "_score"),
+    "Validation": (validation.Validator, "_score"),
     "Checkpoints": (loop.Loop, "_save"),
     "Verdict": (jobs, "evaluate"),
     "Report": (jobs, "report"),

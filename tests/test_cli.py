@@ -231,5 +231,5 @@ def test_a_bad_config_is_explained(command, text, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_reads_the_same_however_it_was_saved(encoding):
     Path("run.yaml").write_bytes("lr: 1e-3\r\neps: 8/255  # é\r\n\r\nval: 0.1\r\n".encode(encoding))
-    config = unshaken.runs.Config(**read_config("run.yaml"))
+    config = unshaken.config.Config(**read_config("run.yaml"))
     assert (config.lr, config.eps, config.val) == (0.001, 8 / 255, 0.1)

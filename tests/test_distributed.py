@@ -53,9 +53,9 @@ KEEPS_ITS_TEAM = """
 import atexit, pathlib
 threads = pathlib.Path("/proc/self/task")
 atexit.register(lambda: print(*(name.read_text() for name in threads.glob("*/comm"))))
-from unshaken.distributed import join_team
-team = join_team()
-team.all_gather(team.max(1))
+from unshaken.distributed import join_world
+world = join_world()
+world.all_gather(world.max(1))
 """
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from unshaken import attacks, models, parts, studies
+from unshaken.config import Config
 from unshaken.data import NAMED_DATA
 from unshaken.methods.presets import PRESETS
-from unshaken.runs import Config
 from unshaken.studies.format import Figure, Grid, Measure
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -14,8 +14,8 @@ from toys import codes, patterns, tiny_cnn
 
 import unshaken
 from unshaken.findings import finding
+from unshaken.training.best_epoch import Best
 from unshaken.training.findings import shows_collapse, training_findings
-from unshaken.training.validation import Best
 
 # The class is the first pixel's side of one half.
 NETWORK = """

@@ -61,7 +61,7 @@ def test_every_method_is_replayed_and_trains_as_it_does_plainly(name, train, mon
 
 
 def test_a_run_that_starts_to_average_midway_is_replayed_on_both_sides(train, monkeypatch):
-    monkeypatch.setattr(Guard, "onset", lambda _, history: Onset(1, 0.005) if history else None)
+    monkeypatch.setattr(Guard, "onset", lambda *_: Onset(1, 0.005))
     quick = train(model := tiny_cnn().double())
     assert quick.acceleration == EVERYTHING_BUT_COMPILATION
     assert_same_run(quick, train(model, accelerate="never"))

@@ -78,7 +78,9 @@ def test_optimisers_and_averages_take_no_more_kernels_for_more_layers(method):
         model = models.build(f"wrn-{depth}-1", (3, 8, 8), 10)
         trainer = unshaken.Trainer(model, method, eps=0.1, batches=9)
         trainer.step(IMAGES, LABELS)
-        updates = [lambda a=a, t=trainer: a.update(t.clock) for a in trainer.averages.values()]
+        updates = [
+            lambda a=a, t=trainer: a.update(t.clock) for a in [trainer.hooks.get("averaging")] if a
+        ]
         counts.append(sum(map(count_calls, [trainer.optimiser.step, *updates])))
     assert counts[0] == counts[1]
 

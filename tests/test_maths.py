@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from unshaken import InputError, Threat, losses
 from unshaken.methods.parts.muon import MuonWithAdam, orthogonalise
+from unshaken.parsing import format_eps, parse_eps
 from unshaken.statistics import wilson_interval
-from unshaken.threat import format_eps, parse_eps
 
 threats = st.builds(Threat, st.floats(0, 0.9), st.sampled_from(["linf", "l2"]))
 shapes = st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(1, 7), st.integers(1, 7))

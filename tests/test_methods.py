@@ -58,6 +58,7 @@ def passes_of_a_step(model, method, step=17):
 @pytest.mark.parametrize(("name", "passes"), [(n, p) for ns, p in PASSES.items() for n in ns])
 def test_passes_per_step(name, passes):
     assert passes_of_a_step(tiny_cnn(), name) == passes
+    assert PRESETS[name].passes == sum(passes)
 
 
 def test_nuat_skips_a_reference_pass_that_nothing_would_notice():
@@ -113,7 +114,7 @@ def test_presets_work_away_from_their_papers(name, classes, epochs, norm):
 
 
 def test_a_ramp_still_rises_in_a_run_of_one_epoch():
-    ramp = unshaken.method("nuat-wa").consistency_weight
+    ramp = unshaken.method("nuat-wa").loss[1].weight
     assert ramp.at(at_step(5, epochs=1, batches=10)) == 2
     assert ramp.at(at_step(5, epochs=2, batches=10)) == 0
 
@@ -136,7 +137,10 @@ def test_the_ensembling_weight_is_the_papers_at_a_hundred_classes():
     seen = {}
 
     def spy(step):
-        seen["logits"], seen["target"] = step.logits("adversarial"), step.targets["adversarial"]
+        seen["logits"], seen["target"] = (
+            step.logits("adversarial"),
+            step.notes["ensembling targets"]["adversarial"],
+        )
         return torch.zeros(())
 
     trainer = late_trainer(tiny_cnn(100), unshaken.method("at-te").adding(spy))
@@ -151,7 +155,7 @@ def test_tables_follow_the_image_and_not_its_place_in_the_batch():
     expected = 0.1 * model.eval()(images).softmax(1)
     trainer = late_trainer(model, "at-te")
     trainer.step(images[order], labels[order], order)
-    torch.testing.assert_close(trainer.tables["clean"], expected)
+    torch.testing.assert_close(trainer.state_dict()["parts"]["loss.1"]["clean"], expected)
 
 
 def test_diagnostics_are_those_of_the_training_pass():
@@ -204,7 +208,7 @@ def test_the_ablations_change_the_attack_as_they_should():
     assert not torch.equal(plain, guided)
     assert torch.equal(examples_of(nuat.but(attack={"weight": 0}), odd), plain)  # A1
     assert torch.equal(examples_of(nuat.but(attack={"alternate": False}), even), guided)  # A2
-    a3 = nuat.but(attack={"weight": nuat.consistency_weight}, loss=[parts.CrossEntropy()])
+    a3 = nuat.but(attack={"weight": nuat.loss[1].weight}, loss=[parts.CrossEntropy()])
     assert torch.equal(examples_of(a3, odd), guided)
 
 

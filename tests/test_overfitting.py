@@ -9,8 +9,9 @@ from toys import patterns, same_weights, tiny_cnn, untimed
 
 import unshaken
 from unshaken.methods.parts import Guard, Selection
-from unshaken.training import loop
-from unshaken.training.validation import Best, Score
+from unshaken.training import validation
+from unshaken.training.best_epoch import Best
+from unshaken.training.validation import Score
 
 SHAPE = (3, 32, 32)
 VAL = torch.eye(3).repeat(4, 1)[:, :, None, None].expand(-1, *SHAPE), torch.arange(12) % 3
@@ -63,7 +64,7 @@ def test_the_average_starts_as_the_plain_mean_of_the_steps_since():
     model, seen = tiny_cnn(), []
     trainer = unshaken.Trainer(model, eps=0.1, epochs=100, batches=1)
     for step in range(16):
-        trainer.guard_against_overfitting(history([0.3] * step, [0.01] * step))
+        trainer.history[:] = history([0.3] * step, [0.01] * step)
         trainer.step(*patterns(8, seed=step))
         assert (trainer.model is model) == (step < 10)
         seen.append(model[0].weight.detach().clone())
@@ -81,7 +82,9 @@ def test_without_leeway_an_epoch_need_only_beat_the_one_that_is_held():
 
 def test_the_best_live_weights_are_those_of_the_best_epoch(monkeypatch):
     scores, live = iter([0.1] * 11 + [0.2, 0.15, 0.1]), []
-    monkeypatch.setattr(loop.Validator, "__call__", lambda *_: Score(0.5, next(scores), False))
+    monkeypatch.setattr(
+        validation.Validator, "__call__", lambda *_: Score(0.5, next(scores), False)
+    )
 
     def note(epoch):
         live.append(unshaken.load("run", "last", live=True, model=epoch.model))

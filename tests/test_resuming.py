@@ -79,7 +79,7 @@ def test_a_long_epoch_is_saved_by_time_also_across_phases(monkeypatch):
     before_steps(monkeypatch, [12], crash)
     with pytest.raises(SystemExit):
         train(pooled, **options, out="run")
-    assert files.read_tree(RunFolder("run").state)["trainer"]["step"] == 12
+    assert files.read_tree(RunFolder("run").state)["trainer"]["clock"]["step"] == 12
     resumed = unshaken.resume("run", model=pooled, data=DATA)
     assert untimed(resumed.history) == untimed(whole.history) and same_weights(
         resumed.model, whole.model

@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from toys import patterns, tiny_cnn
 
 import unshaken
+from unshaken.config import FORMAT
 from unshaken.runs import RunFolder
-from unshaken.runs.config import FORMAT
-from unshaken.runs.loaded_model import LoadedModel
 
 STORED = Path(__file__).parent / "stored"
 FORMATS = (1, 2)
@@ -32,6 +32,14 @@ def test_a_finished_run_gives_its_trained_model_and_a_report(version):
     )
 
 
+def test_a_finished_run_of_format_1_gives_its_very_logits():
+    shutil.copytree(STORED / "format-1/finished", "run")
+    logits = unshaken.load("run")(torch.full((1, 1, 2, 2), 0.5))
+    assert logits[0].tolist() == pytest.approx([-0.4030, -0.0317, 0.9273], abs=1e-3)
+    assert len(unshaken.resume("run").history) == 4
+    assert "83.3%" in unshaken.report("run").read_text()
+
+
 @pytest.mark.parametrize("version", FORMATS)
 def test_an_unfinished_run_resumes(version):
     shutil.copytree(STORED / f"format-{version}/unfinished", "run")
@@ -39,14 +47,15 @@ def test_an_unfinished_run_resumes(version):
     run = unshaken.resume("run", model=tiny_cnn(seed=3), data=patterns(200))
     assert run.history[:2] == before and [row["epoch"] for row in run.history] == [1, 2, 3, 4]
     assert run.history[2]["train_accuracy"] > 0.9 and RunFolder("run").config().format == FORMAT
+    assert run.history[-1]["val_clean_accuracy"] > 0.9
 
 
 @pytest.mark.parametrize("version", FORMATS)
 @pytest.mark.parametrize("limit", [None, 5])
 def test_a_run_still_knows_its_training_images(version, limit):
     shutil.copytree(STORED / f"format-{version}/unfinished", "run")
-    loaded = LoadedModel("run", network=tiny_cnn())
-    result = unshaken.evaluate(loaded, patterns(200), suite="fgsm", limit=limit)
+    options = {"network": tiny_cnn(), "suite": "fgsm", "limit": limit}
+    result = unshaken.evaluate("run", patterns(200), **options)
     assert f"Not a test set: {limit or 200} of" in " ".join(result.findings)
 
 

@@ -14,10 +14,11 @@ from toys import patterns
 
 import unshaken
 from unshaken import InputError, studies
+from unshaken.config import StudyOptions
 from unshaken.methods.clock import Clock
 from unshaken.studies.format import read_study
-from unshaken.studies.study_plan import Choices, StudyPlan
-from unshaken.training.defaults import method_of
+from unshaken.studies.study_plan import StudyPlan
+from unshaken.training.method_choice import method_of
 
 OWN = """
 title: Mine
@@ -49,9 +50,9 @@ def own(npz):
 
 
 def method_in(study, table, row):
-    sections = StudyPlan(read_study(study), Choices(only=[table, row], seeds=1)).sections
+    sections = StudyPlan(read_study(study), StudyOptions(only=[table, row], seeds=1)).sections
     config = next(sections[0].measurements()).run.config
-    return config, method_of(config, None)
+    return config, method_of(config)
 
 
 def at_epoch(schedule, epoch, epochs):
@@ -147,7 +148,7 @@ def test_an_interrupted_study_continues_and_a_failed_cell_spares_the_rest(
 
 
 def test_work_that_another_machine_holds_is_left_until_last_and_then_taken_over(own):
-    first, second = StudyPlan(read_study("own.yaml"), Choices(seeds=1)).trainings
+    first, second = StudyPlan(read_study("own.yaml"), StudyOptions(seeds=1)).trainings
     Path("out/.locks").mkdir(parents=True)
     held, order = threading.Event(), []
 
@@ -212,7 +213,7 @@ def test_rows_that_differ_in_any_way_get_runs_of_their_own(own):
         "  small: {micro_batch_size: 8}\n  same: {checkpoint_minutes: 1}\n  wide: {like: wrn-gat}"
     )
     Path("own.yaml").write_text(f"settings: {{data: toy.npz, eps: 0.1, epochs: 2}}\nrows:\n{rows}")
-    *others, wide = StudyPlan(read_study("own.yaml"), Choices()).trainings
+    *others, wide = StudyPlan(read_study("own.yaml"), StudyOptions()).trainings
     assert len(others) == 7 and (wide.config.method, wide.config.epochs) == ("gat", 2)
 
 

@@ -16,7 +16,7 @@ from toys import Around, patterns, same_weights, tiny_cnn, untimed
 import unshaken
 from unshaken import InputError, TrainingError
 from unshaken.runs import files
-from unshaken.training import loop
+from unshaken.training import validation
 from unshaken.training.validation import Score
 
 DATA = patterns(200)
@@ -33,7 +33,7 @@ def snapshot(folder):
 
 def script_scores(monkeypatch, *scores):
     remaining = iter(scores)
-    monkeypatch.setattr(loop.Validator, "_score", lambda *_: Score(*next(remaining)))
+    monkeypatch.setattr(validation.Validator, "_score", lambda *_: Score(*next(remaining)))
 
 
 def interrupt_at(monkeypatch, step):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from unshaken.reports import report
     from unshaken.runs import load
     from unshaken.studies import reproduce
-    from unshaken.threat import Threat
+    from unshaken.threats import Threat
     from unshaken.training.api import resume, train
     from unshaken.training.callbacks import Epoch
     from unshaken.training.loop import Run
@@ -57,7 +57,7 @@ _HOMES = {
     "Method": "methods.method",
     "Run": "training.loop",
     "Standardise": "models",
-    "Threat": "threat",
+    "Threat": "threats",
     "Trainer": "training.trainer",
     "attack": "evaluation.api",
     "attack_pictures": "deployment",

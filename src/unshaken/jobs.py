@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from torch import nn
 
 from unshaken import attacks, models
+from unshaken.config import ClassOrder, Config, ModelOptions
 from unshaken.data import NAMED_DATA
 from unshaken.distributed import join_world
 from unshaken.errors import Interrupted, choose
@@ -17,20 +18,21 @@ from unshaken.evaluation.api import evaluate
 from unshaken.evaluation.result import Evaluation
 from unshaken.evaluation.store import VERDICT, save_verdict
 from unshaken.methods import presets
-from unshaken.models.class_order import ORDERS
 from unshaken.models.spec import is_pretrained
 from unshaken.progress import Display
 from unshaken.reports import REPORT, report
-from unshaken.runs import Config, RunFolder, files, read_config
-from unshaken.runs.config import read_yaml
+from unshaken.runs import RunFolder, files, read_config
+from unshaken.runs.config_file import read_yaml
 from unshaken.runs.loaded_model import LoadedModel
 from unshaken.runtime.hardware import on_this_machine
 from unshaken.runtime.signals import stopping_at_signals
+from unshaken.settings import Role
 from unshaken.training.api import resume, train_from
 from unshaken.training.checkpoints import how_to_continue
-from unshaken.training.defaults import FLAT
+from unshaken.training.method_choice import short_name
 from unshaken.training.output_folder import OutputFolder
 from unshaken.training.plan import Objects
+from unshaken.user_code import portable
 
 
 def train_and_judge(
@@ -55,16 +57,14 @@ def resume_and_judge(folder: Path, flags: Mapping[str, Any], display: Display) -
     return _judge_run(folder, run.model, flags.get("device", "auto"), display, flags.get("data"))
 
 
-def judge(loaded: LoadedModel, display: Display, **options: Any) -> Evaluation:
+def judge(model: str, display: Display, **options: Any) -> Evaluation:
     """Evaluate any model. A finished run that has no verdict yet keeps its standard one."""
-    result = evaluate(loaded, **options, progress=display.shown)
-    plain = LoadedModel(loaded.model, network=loaded.network, trust=loaded.trust)
+    result = evaluate(model, **options, progress=display.shown)
     if "out" in options:
         display.say(f"Report: {join_world().on_leader(lambda: report(options['out']))}")
     elif (
-        (run := loaded.run)
-        and loaded == plain
-        and options.keys() <= {"device"}
+        (run := LoadedModel(model).run)
+        and options.keys() <= {"device", "network", "trust"}
         and run.info().hashes.get("test") in (None, result.data["sha256"])
     ):
         _keep_first_verdict(result, run, display)
@@ -73,7 +73,7 @@ def judge(loaded: LoadedModel, display: Display, **options: Any) -> Evaluation:
 
 def labels_from_flag(text: str) -> dict[str, Any] | str:
     """A YAML or JSON file, NAME=CLASS,NAME=CLASS, or an order."""
-    if text in ORDERS:
+    if text in get_args(ClassOrder):
         return text
     if "=" not in text or os.path.isfile(text):  # noqa: PTH113 (Path raises on a long text)
         return read_yaml(text, as_text=True)
@@ -101,15 +101,19 @@ def catalogue(kind: str) -> dict[str, str]:
 
 def _merge(file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """A flag also displaces what the file says only about the thing that the flag replaces."""
-    belongs_to = {"parts": "method", **dict.fromkeys(("activation", "mean", "std"), "model")}
+    belongs_to = {"parts": "method", **dict.fromkeys(Config.about(Role.OF_MODEL), "model")}
     rivals = ("epochs", "minutes")
-    replaced = {key for key in flags if file.get(key) not in (None, flags[key])}
+    replaced = {
+        key
+        for key in ("model", "method")
+        if key in flags and portable(str(file.get(key) or flags[key])) != portable(flags[key])
+    }
     stale = {key for key, owner in belongs_to.items() if owner in replaced}
     stale |= set(rivals) if flags.keys() & rivals else set()
     if "format" in file:  # a saved config also holds what was chosen for that method and machine
         file |= on_this_machine(str(file.get("device", "auto")), str(file.get("precision", "auto")))
         if "parts" in stale and (old := presets.PRESETS.get(str(file.get("method")))):
-            stale |= {key for key in FLAT if file.get(key) == getattr(old, key)}
+            stale |= {k for k in Config.about(Role.OF_METHOD) if file.get(k) == getattr(old, k)}
             if is_pretrained(str(file.get("model")), file.get("weights")):
                 stale.add("lr")  # it was fitted to that method's optimiser
     return {key: value for key, value in file.items() if key not in stale} | dict(flags)
@@ -118,7 +122,7 @@ def _merge(file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
 def _usual_folder(config: Config) -> Path:
     name, _, _ = config.data.partition(":")
     stem = name if name in NAMED_DATA else Path(config.data).resolve().stem
-    return Path("runs", f"{stem}-{Path(config.method).name}")
+    return Path("runs", f"{stem}-{short_name(config.method)}")
 
 
 def _judge_run(
@@ -129,7 +133,7 @@ def _judge_run(
     try:
         with stopping_at_signals():
             result = evaluate(
-                LoadedModel(folder, network=network, moved_data=moved, same_test_images=True),
+                LoadedModel(folder, ModelOptions(network=network), moved, same_test_images=True),
                 suite=config.suite,
                 seed=config.seed,
                 batch_size=config.micro_batch_size,

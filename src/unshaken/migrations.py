@@ -6,7 +6,7 @@ Run folder 1 (0.1.0) has no fingerprints, and was saved only between epochs. Run
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,13 +15,17 @@ from unshaken.data import Images
 from unshaken.data.sampling import rank_in_class
 from unshaken.findings import KINDS
 
+if TYPE_CHECKING:
+    from unshaken.methods.method import Method
+
 Stored = dict[str, Any]
 
 
 def config(values: Stored) -> Stored:
     """A run that was saved without one of today's parts did not have it."""
     if "format" in values and isinstance(values.get("parts"), dict):
-        values["parts"] = {"guard": None, "calibrate": False} | values["parts"]
+        absent = dict.fromkeys(("guard", "fine_tuning_loss", "gpu_activation"))
+        values["parts"] = absent | {"calibrate": False} | values["parts"]
     return values
 
 
@@ -71,21 +75,37 @@ def split_rows(
     return split
 
 
-def checkpoint(state: Stored, train_rows: Tensor, images: int) -> Stored:
-    """The tree in state.safetensors."""
+def checkpoint(state: Stored, method: "Method", batches: int, rows: Tensor, images: int) -> Stored:
+    """The tree in state.safetensors. `rows` are those of the training images among `images`."""
     if "epochs_done" in state:
         return state
-    history, trainer = state["history"], state["trainer"]
-    state |= {"epochs_done": len(history), "signature": {}}
-    state.setdefault("epoch_began", 0.0)
-    trainer.setdefault("epochs", {"origin": (0, 0), "batches": None})
-    trainer.setdefault("diagnostics", [])
-    state.setdefault("seconds", history[-1]["seconds"] if history else 0)
-    for name, table in trainer["tables"].items():  # they had a row for each training image only
-        trainer["tables"][name] = table.new_zeros(images, table.shape[1])
-        trainer["tables"][name][train_rows] = table
-    trainer["history"] = trainer["history"][-1:]
-    return state
+    old, history = state["trainer"], state["history"]
+    averages, parts = old["averages"], dict[str, Any]()
+    if "own-average" in averages:
+        parts["attack"] = averages["own-average"]
+    if method.averaging:
+        parts["averaging"] = averages["delivered-average"]
+    if method.guard and (method.averaging or "delivered-average" in averages):
+        parts["guard"] = {
+            "onset": method.guard.onset(history),
+            "average": averages["delivered-average"],
+        }
+    if method.watchdog:
+        parts["watchdog"] = old["watch"]
+    for name, table in old["tables"].items():  # they had a row for each training image only
+        kinds = [term.model_dump()["kind"] for term in method.loss]
+        whole = table.new_zeros(images, table.shape[1]).index_copy_(0, rows, table)
+        parts.setdefault(f"loss.{kinds.index('ensembling')}", {})[name] = whole
+    trainer = {
+        "clock": {"step": old["step"], **old.get("epochs", {"origin": (0, 0), "batches": batches})},
+        "history": history,
+        "diagnostics": old.get("diagnostics", []),
+        "model": old["model"],
+        "optimiser": old["optimiser"],
+        "parts": parts,
+    }
+    later = {"epoch_began": 0.0, "seconds": history[-1]["seconds"] if history else 0}
+    return later | state | {"trainer": trainer, "signature": {}}
 
 
 def is_study_table(path: Path) -> bool:

@@ -1,11 +1,18 @@
 """The base of every configurable thing: a frozen, validated value that round-trips through YAML."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Self, TypeGuard
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Flag, auto
+from functools import wraps
+from inspect import Parameter
+from typing import Annotated, Any, Self, TypeGuard, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from unshaken.errors import InputError, unknown
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _no_bool(value: object) -> object:
@@ -23,6 +30,36 @@ NonNegative = Annotated[Number, Field(ge=0)]
 Proportion = Annotated[Number, Field(ge=0, le=1)]
 
 
+class Role(Flag):
+    """What other code must know about a setting, so that none keeps a list of their names."""
+
+    NONE = 0
+    OF_MODEL = auto()
+    """It describes one model, so it is dropped when a flag replaces a file's model."""
+    OF_METHOD = auto()
+    """It overrides the method's setting of the same name."""
+    OF_DATA = auto()
+    """It decides the images or the threat."""
+    PATH = auto()
+    """It may name a file, which lies elsewhere on another machine."""
+    RESUMABLE = auto()
+    """It may change when a run resumes."""
+    NO_EFFECT = auto()
+    """It changes no training step."""
+    NO_FLAG = auto()
+    NO_KEYWORD = auto()
+
+
+@dataclass(frozen=True)
+class About:
+    """Annotates a setting. Its keyword, its flag and its line in the reference follow from this."""
+
+    help: str
+    role: Role = Role.NONE
+    flag: str | None = None
+    """The flag, if it is not the setting's name."""
+
+
 class Settings(BaseModel):
     """Refuses unknown keys and bad values with an `InputError`."""
 
@@ -37,6 +74,22 @@ class Settings(BaseModel):
             super().__init__(**values)
         except ValidationError as error:
             raise InputError(_first_problem(error)) from None
+
+    @classmethod
+    def about(cls, role: Role = Role.NONE, unless: Role = Role.NONE) -> dict[str, About]:
+        """The annotated settings that have `role`, and nothing of `unless`."""
+        every = ((name, each) for name, f in cls.model_fields.items() for each in f.metadata)
+        return {
+            name: each
+            for name, each in every
+            if isinstance(each, About) and role in each.role and not each.role & unless
+        }
+
+    @classmethod
+    def take(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Remove this class's settings from `values`, and return those that are not None."""
+        taken = {name: values.pop(name) for name in cls.model_fields if name in values}
+        return {name: value for name, value in taken.items() if value is not None}
 
     def but(self, **changes: Any) -> Self:
         """A copy with some settings changed. A mapping changes only the keys that it names.
@@ -53,6 +106,32 @@ class Settings(BaseModel):
                 change = _with_items_changed(key, part, change)
             merged[key] = change
         return type(self)(**merged)
+
+
+def with_keywords(*kinds: type[Settings], role: Role = Role.NONE) -> Callable[[F], F]:
+    """For a function that takes these settings as `**settings`: show them in its signature."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+        *parameters, _ = signature.parameters.values()
+        for kind in kinds:
+            for name in kind.about(role, unless=Role.NO_KEYWORD):
+                if name not in signature.parameters:
+                    default = kind.model_fields[name].get_default(call_default_factory=True)
+                    parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
+        known = [parameter.name for parameter in parameters]
+
+        @wraps(function)
+        def checked(*args: Any, **keywords: Any) -> Any:
+            for name in keywords:
+                if name not in known:
+                    raise unknown("setting", name, known)
+            return function(*args, **keywords)
+
+        checked.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return cast(F, checked)
+
+    return decorate
 
 
 def _is_list_of_parts(value: object) -> TypeGuard[tuple[Settings, ...]]:
@@ -77,11 +156,6 @@ def _first_problem(error: ValidationError) -> str:
     context, given = problem.get("ctx", {}), problem["input"]
     if problem["type"] == "value_error":
         message = str(context["error"])
-    elif problem["type"] == "union_tag_invalid":
-        kinds = context["expected_tags"].replace("'", "").split(", ")
-        message = str(unknown("kind", context["tag"], kinds))
-    elif problem["type"] == "union_tag_not_found":
-        message = "write a mapping that says which part this is, with the key 'kind'."
     elif isinstance(given, str | int | float | None):
         message = f"{problem['msg']}, not {given!r}."
     else:

@@ -1,6 +1,6 @@
 """On a GPU: fold BatchNorm for attacks, compile if the job is long, and replay whole steps.
 
-Each of them wraps `Trainer.descend`, is first checked against it, and is dropped if it fails.
+Each of them wraps `Trainer.update`, is first checked against it, and is dropped if it fails.
 """
 
 import time
@@ -19,11 +19,12 @@ from unshaken.acceleration.replay import HostValues, Recorder, Replayer
 from unshaken.acceleration.snapshot import Snapshot, check_alike
 from unshaken.distributed import SINGLE_PROCESS, Shard
 from unshaken.errors import first_line
-from unshaken.methods.parts import Custom
+from unshaken.methods.hooks import State
+from unshaken.methods.step import Step
 from unshaken.progress import Display
 from unshaken.runtime import Network, duplicate, isolated
 from unshaken.training.batches import Batch
-from unshaken.training.trainer import Descent, Trainer
+from unshaken.training.trainer import Trainer
 
 RECORDERS: dict[str, Callable[[], Recorder]] = {"cuda": CudaGraphs}
 """By the type of device that is accelerated."""
@@ -35,9 +36,12 @@ TOLERANCES = {"output": 0.1, "input gradient": 0.4, "training output": 0.2, "wei
 class Accelerator:
     def __init__(self, trainer: Trainer, display: Display) -> None:
         self.trainer, self.display = trainer, display
-        self.networks = [trainer.network, *(each.network for each in trainer.averages.values())]
+        self.networks = [trainer.network, *trainer.context.averages]
+        self._update = trainer.update
+        self._noted: list[str] = []
+        self._on_trial, self._draws_on_host = True, False
         self.device = trainer.network.runtime.device
-        self.replayer: Replayer[Descent] | None = None
+        self.replayer: Replayer[Step] | None = None
         self._shapes: set[torch.Size | None] = set()
         """Those that have come twice in a row. A short last batch is not worth compiling for."""
         self._last_shape: torch.Size | None = None
@@ -50,8 +54,11 @@ class Accelerator:
             return self.display.say(
                 "The model replaces its buffers as it runs, so steps are plain."
             )
-        step_seconds, draws_on_host = self._trial_step(batch)
+        self._passes(batch)  # the first call chooses kernels
+        start = time.perf_counter()
         expected = self._passes(batch)
+        expected["output"][0].sum().item()  # waits for the device
+        step_seconds = (time.perf_counter() - start) * trainer.method.passes / 4
         ways: dict[str, Callable[[], None]] = {
             "fold BatchNorm in": partial(self._fold, batch.images[:2])
         }
@@ -71,13 +78,17 @@ class Accelerator:
                 for network, settings in zip(self.networks, kept, strict=True):
                     network.folded, network.compiler = settings
                 self._give_up(name, error)
-        if reason := self._against_recording(draws_on_host):
+        if reason := self._against_recording():
             self.display.say(f"Steps are not replayed from a graph, because {reason}.")
         else:
             recorder, failed = RECORDERS[self.device.type](), partial(self._give_up, "record")
             self.replayer = Replayer(self._update_with, trainer.tensors, recorder, failed)
-        trainer.accelerator = self
+        self._on_trial, trainer.update = False, self.update  # type: ignore[method-assign]
         return None
+
+    def release(self) -> None:
+        """Unwrap the trainer, which frees the graphs."""
+        vars(self.trainer).pop("update", None)
 
     @property
     def in_use(self) -> tuple[str, ...]:
@@ -89,28 +100,25 @@ class Accelerator:
         }
         return tuple(name for name, way in ways.items() if way)
 
-    def __call__(
-        self, images: Tensor, labels: Tensor, index: Tensor, share: Shard, glance: Tensor | None
-    ) -> Descent:
+    def update(
+        self, images: Tensor, labels: Tensor, index: Tensor | None, share: Shard, notes: State
+    ) -> Step:
         with self._accelerating(images):
-            if self.replayer:
-                return self.replayer(images, labels, index, *([] if glance is None else [glance]))
-            return self.trainer.descend(images, labels, index, share, glance)
+            if not self.replayer or index is None:
+                return self._update(images, labels, index, share, notes)
+            self._noted = [*notes]
+            return self.replayer(images, labels, index, *notes.values())
 
     def _update_with(
-        self,
-        host_values: HostValues,
-        images: Tensor,
-        labels: Tensor,
-        index: Tensor,
-        *glance: Tensor,
-    ) -> Descent:
+        self, host_values: HostValues, images: Tensor, labels: Tensor, index: Tensor, *noted: Tensor
+    ) -> Step:
         clock, share = self.trainer.clock, SINGLE_PROCESS.shard_of(len(labels))
         for network in self.networks:
             network.refold()
         clock.host_values = host_values
         try:
-            return self.trainer.descend(images, labels, index, share, *glance)
+            notes = dict(zip(self._noted, noted, strict=True))
+            return self._update(images, labels, index, share, notes)
         finally:
             clock.host_values = None
 
@@ -122,7 +130,7 @@ class Accelerator:
         with ExitStack() as stack:
             stack.enter_context(_tuning_convolutions())
             if compiled:
-                stack.enter_context(compiling.context(on_trial=self.trainer.accelerator is None))
+                stack.enter_context(compiling.context(self._on_trial))
             for network in self.networks:
                 stack.enter_context(network.accelerated(compiled))
             yield
@@ -144,29 +152,17 @@ class Accelerator:
             network.training(batch.images[:2])  # cuDNN never tunes a shape that it has met untuned
         return [*map(id, network.module.buffers())] == [*map(id, before)]
 
-    def _trial_step(self, batch: Batch) -> tuple[float, bool]:
-        """A plain step's seconds, and whether it draws random numbers on the host."""
-        trainer, (images, labels, index, _) = self.trainer, batch
-        share = SINGLE_PROCESS.shard_of(len(labels))  # so that a failure holds no other process up
-        for _ in range(2):  # the first chooses kernels
-            with self._trial(batch):
-                images.sum().item()  # waits for the device
-                start, chance = time.perf_counter(), torch.get_rng_state()
-                glance = trainer.glance(images, labels, share)
-                trainer.descend(images, labels, index, share, glance, audits=False).loss.item()
-                seconds = time.perf_counter() - start
-                drew = not torch.equal(chance, torch.get_rng_state())
-        return seconds, drew and self.device.type != "cpu"
-
     def _passes(self, batch: Batch) -> dict[str, list[Tensor]]:
         """On fixed images. Whole steps would not compare: rounding flips an attack's signs."""
         network, images = self.trainer.network, batch.images.clone().requires_grad_()
         weights = [weight for weight in network.module.parameters() if weight.requires_grad]
         with self._trial(batch):
+            chance = torch.get_rng_state()
             attacked = network.evaluating(images)
             slope = torch.autograd.grad(F.cross_entropy(attacked, batch.labels), images)
             loss = F.cross_entropy(trained := network.training(batch.images), batch.labels)
             gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+            self._draws_on_host = not torch.equal(chance, torch.get_rng_state())
         outcomes = [attacked.detach()], [*slope], [trained.detach()], [*gradients]
         return dict(zip(TOLERANCES, outcomes, strict=True))
 
@@ -181,13 +177,14 @@ class Accelerator:
         for network in self.networks:
             network.compiler = compiling.compiled(network.runtime.forward)
 
-    def _against_recording(self, draws_on_host: bool) -> str | None:
-        method = self.trainer.method
+    def _against_recording(self) -> str | None:
         if self.trainer.world.size > 1:
             return "several processes share them"
-        if any(isinstance(term, Custom) for term in method.loss):
-            return "a loss term is your own Python code"
-        return "the model draws random numbers on the host" if draws_on_host else None
+        if not all(part.recordable for part in self.trainer.method.parts().values()):
+            return "a part of the method is your own Python code"
+        if self._draws_on_host and self.device.type != "cpu":
+            return "the model draws random numbers on the host"
+        return None
 
     def _give_up(self, what: str, error: Exception) -> None:
         self.display.say(f"Cannot {what} this model ({first_line(error)}). Going on without.")

@@ -1,26 +1,29 @@
 """What every named attack shares: restarts that combine per image."""
 
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from typing import ClassVar
 
 import torch
-from pydantic import BeforeValidator
 from torch import Tensor
 
 from unshaken.attacks.best_point import BestPoint
 from unshaken.attacks.gradient import Model
 from unshaken.settings import Count, Settings
-from unshaken.threat import Region, Threat, parse_eps
+from unshaken.threats import Region, Threat
 
 AttackFunction = Callable[[Model, Tensor, Tensor, Threat], Tensor]
 """From a model, images, labels and a threat to one candidate per image. Yours has this form too."""
 
 Attempt = Callable[[Model, Region, Tensor], Tensor]
-PixelSize = Annotated[float, BeforeValidator(parse_eps)]
 
 
 class Attack(Settings):
     restarts: Count = 1
+    needs_gradient: ClassVar[bool] = True
+
+    def passes(self) -> float:
+        """Roughly how many forward and backward passes an image takes if it is never broken."""
+        return 2 * (getattr(self, "steps", None) or 60) * self.restarts
 
     def __call__(self, model: Model, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         """Per image, the first attempt that fools the model, or else the one that came closest."""

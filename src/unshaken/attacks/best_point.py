@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unshaken import losses
 from unshaken.attacks.gradient import Model
-from unshaken.threat import per_image
+from unshaken.threats import per_image
 
 
 class BestPoint:

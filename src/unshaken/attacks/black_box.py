@@ -1,6 +1,6 @@
 """Attacks that never take the model's gradient."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -8,22 +8,28 @@ from torch import Tensor
 
 from unshaken import losses
 from unshaken.attacks import rules, square
-from unshaken.attacks.base import Attack, PixelSize, constant
+from unshaken.attacks.base import Attack, constant
 from unshaken.attacks.best_point import BestPoint
 from unshaken.attacks.gradient import Model, ascend
 from unshaken.attacks.white_box import Fgsm, Pgd
+from unshaken.parsing import Budget
 from unshaken.settings import Count, Positive
-from unshaken.threat import Region, per_image
+from unshaken.threats import Region, per_image
+from unshaken.threats.norm import random_signs
 
 
 class Square(Attack):
     """Random search over square patches (Andriushchenko et al., 2020). One query a step."""
 
     steps: Count = 5000
+    needs_gradient: ClassVar[bool] = False
+
+    def passes(self) -> float:
+        return self.steps * self.restarts
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
         best_point = BestPoint(model, region.centre, labels)
-        best_point.query(square.start(region))
+        best_point.query(region.threat.geometry.square_start(region))
         square.search(best_point, region, square.shrinking_sides(region, self.steps))
         return best_point.points
 
@@ -34,7 +40,11 @@ class Spsa(Attack):
     steps: Count = 100
     directions: Count = 100
     probe: Positive = 0.01
-    lr: PixelSize = 0.01
+    lr: Budget = 0.01
+    needs_gradient: ClassVar[bool] = False
+
+    def passes(self) -> float:
+        return 2 * self.directions * self.steps * self.restarts
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
         best_point = BestPoint(model, region.centre, labels)
@@ -53,7 +63,7 @@ class Spsa(Attack):
         """The gradient of the negative margin."""
         total = torch.zeros_like(points)
         for _ in range(self.directions):
-            signs = square.signs(points, *points.shape)
+            signs = random_signs(points, *points.shape)
             behind, ahead = (
                 losses.margin(constant(model, points + side * self.probe * signs), labels)
                 for side in (-1, 1)
@@ -69,6 +79,7 @@ class Transfer(Attack):
     """A module, or a model's name such as a run folder."""
     via: Literal["pgd", "fgsm"] = "pgd"
     steps: Count = 7
+    needs_gradient: ClassVar[bool] = False
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
         attack = Pgd(steps=self.steps) if self.via == "pgd" else Fgsm()

@@ -1,6 +1,5 @@
 """A blurred gradient, which sees past the kinks and flats that trap gradient attacks."""
 
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from unshaken.attacks.gradient import Slope
 from unshaken.runtime.recomputation import Interceptor
-from unshaken.threat import Region
+from unshaken.threats import Region
 
 WIDTH = 8.0  # times the budget per pixel; anything from 5 to 15 does as well
 NARROWEST = 8  # rounding errors
@@ -24,14 +23,15 @@ ACTIVATIONS = {
 
 def blurred(slope: Slope, region: Region, steps: int, strength: float) -> Slope:
     """`slope` under a blur that falls to nothing over the attack."""
-    threat, pixels = region.threat, region.centre[0].numel()
-    per_pixel = min(0.3, threat.eps / (1 if threat.norm == "linf" else math.sqrt(pixels)))
+    if not strength:
+        return slope
+    per_pixel = min(0.3, region.threat.per_pixel(region.centre[0].numel()))
 
     def read(points: Tensor, step: int) -> tuple[Tensor, Tensor]:
         with Blurred(strength * WIDTH * per_pixel * (1 - step / steps) ** 2):
             return slope(points, step)
 
-    return read if strength else slope
+    return read
 
 
 class Blurred(Interceptor):

@@ -36,8 +36,3 @@ def backprop(model: Model, objective: Objective) -> Slope:
         return values.detach(), gradient
 
     return slope
-
-
-def default_step_size(steps: int) -> float:
-    """In budgets: enough to cross the ball with some to spare."""
-    return 2.5 / min(steps, 10)

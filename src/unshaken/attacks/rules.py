@@ -7,12 +7,7 @@ import torch
 from torch import Tensor
 
 from unshaken.attacks.gradient import Rule
-from unshaken.threat import Region, per_image, unit_length
-
-
-def projected(region: Region, sizes: Sequence[float]) -> Rule:
-    """PGD's rule: the norm's steepest direction, then a projection."""
-    return lambda points, _, gradient, step: region.step(points, gradient, sizes[step])
+from unshaken.threats import Region, per_image, unit_length
 
 
 def heavy_ball(region: Region, sizes: Sequence[float], momentum: float) -> Rule:

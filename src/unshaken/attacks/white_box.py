@@ -10,12 +10,13 @@ from torch import Tensor
 
 from unshaken import losses
 from unshaken.attacks import rules
-from unshaken.attacks.base import Attack, Attempt, PixelSize, constant
+from unshaken.attacks.base import Attack, Attempt, constant
 from unshaken.attacks.best_point import BestPoint
-from unshaken.attacks.blur import blurred
-from unshaken.attacks.gradient import Model, Objective, Rule, ascend, backprop, default_step_size
+from unshaken.attacks.gradient import Model, Objective, ascend, backprop
+from unshaken.attacks.pgd import equal_steps, pgd
+from unshaken.parsing import Budget
 from unshaken.settings import Count, NonNegative, Number, Positive, Proportion, Whole
-from unshaken.threat import Region
+from unshaken.threats import Region
 
 
 def _cross_entropy(labels: Tensor) -> Objective:
@@ -36,8 +37,8 @@ class IFgsm(Attack):
     steps: Count = 7
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
-        rule = rules.projected(region, [1 / self.steps] * self.steps)
-        return ascend(backprop(model, _cross_entropy(labels)), rule, region.centre, self.steps)
+        sizes = equal_steps(self.steps, 1 / self.steps)
+        return pgd(model, _cross_entropy(labels), region, region.centre, sizes)
 
 
 class Fgsm(IFgsm):
@@ -50,7 +51,7 @@ class Pgd(Attack):
     """Projected gradient ascent from a random start (Madry et al., 2018)."""
 
     steps: Count = 20
-    step_size: PixelSize | None = None
+    step_size: Budget | None = None
     """By default eps / 4 for ten steps or more, and 2.5 eps / steps for fewer."""
     random_start: bool = True
     loss: Literal["cross-entropy", "margin"] = "cross-entropy"
@@ -59,13 +60,10 @@ class Pgd(Attack):
     """At 1, the standard suite's blurred gradient, which is harder to mislead."""
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
-        size = default_step_size(self.steps)
-        if self.step_size is not None and region.threat.eps:
-            size = self.step_size / region.threat.eps
-        slope = backprop(model, self._objective(model, region, labels))
-        slope = blurred(slope, region, self.steps, self.blur)
+        eps, objective = region.threat.eps, self._objective(model, region, labels)
+        size = self.step_size / eps if self.step_size is not None and eps else None
         start = region.uniform() if self.random_start else region.centre
-        return ascend(slope, rules.projected(region, [size] * self.steps), start, self.steps)
+        return pgd(model, objective, region, start, equal_steps(self.steps, size), self.blur)
 
     def _objective(self, model: Model, region: Region, labels: Tensor) -> Objective:
         def loss(logits: Tensor, classes: Tensor) -> Tensor:
@@ -102,10 +100,12 @@ class Gama(Attack):
             guidance = losses.squared_distance(logits, reference)
             return _probability_margin(logits, labels) + weight * guidance
 
-        return ascend(backprop(model, objective), self.rule(region), start, self.steps)
+        return self.maximise(model, objective, region, start)
 
-    def rule(self, region: Region) -> Rule:
-        return rules.projected(region, _dropping(self.size, 10, self.drops, self.steps))
+    def maximise(self, model: Model, objective: Objective, region: Region, start: Tensor) -> Tensor:
+        return pgd(
+            model, objective, region, start, _dropping(self.size, 10, self.drops, self.steps)
+        )
 
 
 class GamaFw(Gama):
@@ -113,8 +113,9 @@ class GamaFw(Gama):
 
     size: Annotated[Proportion, Field(gt=0)] = 0.5
 
-    def rule(self, region: Region) -> Rule:
-        return rules.frank_wolfe(region, _dropping(self.size, 5, self.drops, self.steps))
+    def maximise(self, model: Model, objective: Objective, region: Region, start: Tensor) -> Tensor:
+        rule = rules.frank_wolfe(region, _dropping(self.size, 5, self.drops, self.steps))
+        return ascend(backprop(model, objective), rule, start, self.steps)
 
 
 class Nuclear(Attack):
@@ -138,9 +139,8 @@ class Nuclear(Attack):
             return loss(logits, labels).mean() + left * self.weight * change
 
         if self.fading:
-            return ascend(backprop(model, objective), gama.rule(region), region.corner(), steps)
-        rule = rules.projected(region, [default_step_size(steps)] * steps)
-        return ascend(backprop(model, objective), rule, region.uniform(), steps)
+            return gama.maximise(model, objective, region, region.corner())
+        return pgd(model, objective, region, region.uniform(), equal_steps(steps))
 
 
 class Apgd(Attack):

@@ -1,75 +1,78 @@
-"""The flags that several commands share, and the steps that begin and end each command."""
+"""Flags that follow from the settings, and the steps that begin and end each command."""
 
+import inspect
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_origin
 
 import typer
 from typer import Argument, Option
 
 from unshaken.errors import Interrupted
+from unshaken.settings import Role, Settings
 
 if TYPE_CHECKING:
     from unshaken.evaluation.result import Evaluation
     from unshaken.progress import Display
-    from unshaken.runs.loaded_model import LoadedModel
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 FAILED, BAD_INPUT, BELOW_REQUIREMENT = 1, 2, 3
 
 Text = str | None
-Whole = int | None
-Number = float | None
-File = Path | None
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress.")]
-Norm = Annotated[Text, Option(help="linf (default) or l2.")]
-Seed = Annotated[Whole, Option(help="Default: 0.")]
-Device = Annotated[Text, Option(help="auto (default), cpu, cuda, cuda:1, ...")]
-Devices = Annotated[Whole, Option(help="Share the work between this many GPUs or CPU processes.")]
-Precision = Annotated[Text, Option(help="auto (default), float32 or bfloat16.")]
-Accelerate = Annotated[Text, Option(help="On a GPU: auto (default), compile or never.")]
-MicroBatch = Annotated[Whole, Option(help="Hold only this many images at once, to save memory.")]
-ImageSize = Annotated[
-    Text, Option(help="Such as 224 or 96x128. Default: the model's or the data's.")
+Devices = Annotated[
+    int | None, Option(help="Share the work between this many GPUs or CPU processes.")
 ]
-
-Target = Annotated[str, Argument(help="A run folder, a .pt2 file or a model's name.")]
-Weights = Annotated[Text, Option(help="A safetensors file or a PyTorch checkpoint.")]
-Activation = Annotated[Text, Option(help="Of a named network: relu (default), silu, gelu, ...")]
-Mean = Annotated[Text, Option(help="If the network expects standardised images: 0.49,0.46,0.41.")]
-Std = Annotated[Text, Option(help="The deviation that goes with --mean.")]
 Trust = Annotated[bool, Option("--trust", help="Open a .pt2 file, which can run code.")]
-OwnNetwork = Annotated[Text, Option(help="FILE.py:CALLABLE, for a run of your own network.")]
-Which = Annotated[str, Option(help="The run's best or last weights.")]
-Live = Annotated[bool, Option("--live", help="The run's weights before averaging.")]
-
-OF_MODEL = ("target", "weights", "model", "which", "live", "activation", "mean", "std", "trust")
+Target = Annotated[str, Argument(help="A run folder, a .pt2 file or a model's name.")]
+Norm = Annotated[Text, Option(help="Such as linf or l2. Default: the run's, or linf.")]
 
 
-def given(context: typer.Context, *apart_from: str) -> dict[str, Any]:
+def with_flags(*kinds: type[Settings], role: Role = Role.NONE) -> Callable[[F], F]:
+    """Give a command a flag for each of these settings, which it receives as `**flags`.
+
+    Their values stay text, so that a flag and a config key are read and checked by the same code.
+    """
+
+    def decorate(command: F) -> F:
+        signature = inspect.signature(command)
+        *parameters, _ = signature.parameters.values()
+        for kind in kinds:
+            for name, about in kind.about(role, unless=Role.NO_FLAG).items():
+                if name in signature.parameters:
+                    continue
+                field, text = kind.model_fields[name], about.help
+                values: Any = bool if field.annotation is bool else Text
+                if get_origin(field.annotation) in (tuple, dict):
+                    values, text = list[str] | None, f"{text} Can be repeated."
+                elif field.default and role is Role.NONE:
+                    text = f"{text} Default: {field.default}."
+                flag = Option(about.flag or f"--{name.replace('_', '-')}", help=text)
+                annotation, default = Annotated[values, flag], False if values is bool else None
+                parameters.append(
+                    inspect.Parameter(
+                        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+                    )
+                )
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def given(**flags: Any) -> dict[str, Any]:
     """The flags that the user set."""
-    skipped = {"as_json", "quiet", "devices", *apart_from}
-    return {
-        name: value
-        for name, value in context.params.items()
-        if name not in skipped and value is not None and value is not False and value != ()
-    }
-
-
-def loaded(context: typer.Context) -> "LoadedModel":
-    from unshaken.runs.loaded_model import LoadedModel
-
-    details = {key: value for key, value in given(context).items() if key in OF_MODEL}
-    return LoadedModel(details.pop("target"), network=details.pop("model", None), **details)
+    return {name: value for name, value in flags.items() if value not in (None, False, [], ())}
 
 
 @contextmanager
 def working(context: typer.Context) -> Iterator["Display"]:
-    """Start the team of processes, if any. A signal ends the command with its usual code."""
+    """Start the other processes, if any. A signal ends the command with its usual code."""
     from unshaken.distributed import join_world
     from unshaken.distributed.launch import launched
     from unshaken.progress import Display

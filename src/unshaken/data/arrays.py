@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from unshaken.data.image_buffer import ImageBuffer
-from unshaken.data.images import MAX_SIDE, Images, block_size
+from unshaken.data.images import Images, block_size
 from unshaken.data.labels import read_labels
 from unshaken.data.tensors import as_tensor
 from unshaken.errors import InputError
+from unshaken.parsing import MAX_SIDE
 
 ROUNDING = 1e-5  # how far outside [0, 1] arithmetic may leave a pixel
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unshaken.threat import per_image
+from unshaken.threats import per_image
 
 DRAWS = 3  # per image
 FROM_FILES = "resized-crop"  # cut from each whole picture by the workers, and then mirrored here

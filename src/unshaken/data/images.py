@@ -14,7 +14,6 @@ from unshaken.data.sampling import in_proportion
 from unshaken.errors import InputError
 
 BLOCK_VALUES = 2**21  # pixels handled at once when going through a whole set
-MAX_SIDE = 4096
 
 Rows = slice | Tensor
 

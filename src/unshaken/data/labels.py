@@ -53,6 +53,11 @@ def relabelled(images: Images, numbers: dict[str, int], names: tuple[str, ...] |
     return replace(images, labels=table[images.labels], class_names=names)
 
 
+def renumbered(images: Images, names: tuple[str, ...]) -> Images:
+    """The images with their classes in the order of `names`."""
+    return relabelled(images, {name: number for number, name in enumerate(names)}, names)
+
+
 def numbered_like(images: Images, training: Images, numbered: bool) -> Images:
     """Validation or test images, with the class numbers of the training images."""
     if images.class_names is None or (numbered and training.class_names is None):

@@ -136,7 +136,7 @@ def _imagenet(resize: int, size: int, subset: bool, name: str, folder: Path) -> 
 
 
 GREY, SMALL = (1, 28, 28), (3, 32, 32)
-COLOUR = {"eps": 8 / 255, "mirror": True}
+COLOUR = {"eps": {"linf": 8 / 255}, "mirror": True}
 FBF_PHASES = [  # Wong et al. (2020): small images first, which are cheap
     {"start": 0, "shrink": 160, "image_size": 128, "batch_size": 512},
     {"start": 6 / 15, "shrink": 352, "image_size": 224, "batch_size": 224},
@@ -148,19 +148,19 @@ NAMED_DATA = {
         "embedded: 10,000 + 1,000 images of Fashion-MNIST",
         _sample,
         Extent(10_000, 1_000, GREY, 10),
-        {"eps": 0.1},
+        {"eps": {"linf": 0.1}},
     ),
     "mnist": Named(
         "handwritten digits",
         partial(_torchvision, "MNIST", DIGITS),
         Extent(60_000, 10_000, GREY, 10),
-        {"eps": 0.3},
+        {"eps": {"linf": 0.3}},
     ),
     "fashion-mnist": Named(
         "grey garments",
         partial(_torchvision, "FashionMNIST", GARMENTS),
         Extent(60_000, 10_000, GREY, 10),
-        {"eps": 0.1},
+        {"eps": {"linf": 0.1}},
     ),
     "cifar10": Named(
         "small photos, 10 classes",
@@ -178,7 +178,7 @@ NAMED_DATA = {
         "house numbers",
         partial(_torchvision, "SVHN", DIGITS),
         Extent(73_257, 26_032, SMALL, 10),
-        {"eps": 8 / 255, "augment": "none"},
+        {"eps": {"linf": 8 / 255}, "augment": "none"},
     ),
     "imagenet100": Named(
         "100 classes of a local ImageNet folder",
@@ -190,6 +190,6 @@ NAMED_DATA = {
         "ImageNet-1k, from a local folder",
         partial(_imagenet, 352, 288, False),
         Extent(1_281_167, 50_000, (3, 288, 288), 1000),
-        {"eps": 4 / 255, "augment": FROM_FILES, "phases": FBF_PHASES, **IMAGENET_SCALING},
+        {"eps": {"linf": 4 / 255}, "augment": FROM_FILES, "phases": FBF_PHASES, **IMAGENET_SCALING},
     ),
 }

@@ -1,18 +1,17 @@
 """How an image of any size becomes a model's input: a resize, then a crop of the centre."""
 
-import re
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from torch import Tensor
 
-from unshaken.data.images import MAX_SIDE, Images, Rows, as_floats
-from unshaken.errors import InputError
+from unshaken.data.images import Images, Rows, as_floats
+from unshaken.parsing import MAX_SIDE, ImageSize
 from unshaken.settings import Count, Number, Settings, Whole
 
 Box = tuple[float, float, float, float]
@@ -23,21 +22,6 @@ Kept = Annotated[Number, Field(ge=0.1, le=10)]
 Level = Annotated[Whole, Field(ge=0, le=255)]
 Rounding = Literal["down", "nearest"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
-
-
-def _parse_size(size: Any) -> Any:
-    sides = re.split(r"\s*[x×,]\s*", size.strip().lower()) if isinstance(size, str) else size
-    sides = [str(side) for side in (sides if isinstance(sides, list | tuple) else [sides])]
-    if len(sides) not in (1, 2) or not all(side.isdecimal() and int(side) for side in sides):
-        raise InputError(f"write a side, such as 224, or HEIGHTxWIDTH, not {size!r}.")
-    height, width = int(sides[0]), int(sides[-1])
-    if max(height, width) > MAX_SIDE:
-        raise InputError(f"{max(height, width)} is over the limit of {MAX_SIDE} pixels.")
-    return height if height == width else (height, width)
-
-
-ImageSize = Annotated[int | tuple[int, int], BeforeValidator(_parse_size)]
-"""The side of a square, or height and width."""
 
 
 class Resize(Settings):

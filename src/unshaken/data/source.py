@@ -11,7 +11,7 @@ from unshaken.data.labels import numbered
 from unshaken.data.picture_files import Pictures, usual_resize
 from unshaken.data.resize import Resize
 from unshaken.errors import InputError
-from unshaken.threat import Threat
+from unshaken.threats import Threat
 
 Reader = Callable[[Resize | None], Images]
 
@@ -23,7 +23,10 @@ class Source:
     name: str | None = None
     """What opens this data again from anywhere. Python objects have none."""
     usual: Mapping[str, Any] = field(default_factory=dict)
-    """Settings that a named set comes with, by their keys in a config, and `mirror`."""
+    """Settings that a named set comes with, by their keys in a config, and `mirror`.
+
+    `eps` has a budget for each norm that has a usual one.
+    """
     own_resize: Callable[[int | None], Resize] | None = None
     """For picture files only: how to frame them for a model with this many channels."""
     resize: Resize | None = None
@@ -80,12 +83,12 @@ class Source:
         )
 
     def threat(self, eps: object, norm: str) -> Threat:
-        if eps is None and ("eps" not in self.usual or norm.lower() != "linf"):
+        if eps is None and (eps := self.usual.get("eps", {}).get(norm.lower())) is None:
             raise InputError(
                 'eps must be given: the attack budget, with pixels from 0 to 1. "8/255" is usual '
                 'for small colour images under linf, "4/255" for photos, and 0.5 under l2.'
             )
-        return Threat.parse(self.usual["eps"] if eps is None else eps, norm)
+        return Threat.parse(eps, norm)
 
 
 def _whole(read: Callable[[], Images], _: Resize | None) -> Images:

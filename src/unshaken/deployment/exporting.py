@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unshaken import models
+from unshaken.config import FROM_PYTHON, ModelOptions
 from unshaken.data import Resize
 from unshaken.deployment.formats import FORMATS
 from unshaken.errors import InputError, TrainingError, choose, first_line
@@ -16,23 +18,25 @@ from unshaken.models import Provenance
 from unshaken.models.metadata import Metadata
 from unshaken.progress import Display
 from unshaken.runs import files, is_run
-from unshaken.runs.config import FROM_PYTHON
-from unshaken.runs.loaded_model import LoadedModel, ModelName
+from unshaken.runs.loaded_model import AnyModel, LoadedModel
 from unshaken.runtime import duplicate, isolated
 from unshaken.runtime.hardware import at_least_two, logits_in
+from unshaken.settings import with_keywords
 
 CHECKED_BATCH_SIZES = (1, 3, 8)
 MOST_FINGERPRINT_BYTES = 90 * 10**6  # a safetensors header holds 100 MB
 TOLERANCE = 1e-3  # of the logits' spread
 
 
+@with_keywords(ModelOptions)
 def export(
-    model: nn.Module | ModelName | LoadedModel,
+    model: AnyModel,
     out: str | PathLike[str],
     *,
     image_size: int | tuple[int, int] | None = None,
     overwrite: bool = False,
     fingerprints: bool = True,
+    **settings: Any,
 ) -> Path:
     """Write `model`, usually a run folder, as .onnx, .pt2 or .safetensors, by the suffix of `out`.
 
@@ -40,7 +44,7 @@ def export(
     preprocessing. It is written only after it has given the model's own logits. It also carries
     a fingerprint of each image that trained the model, unless `fingerprints` is false.
     """
-    path, loaded = Path(out).expanduser(), LoadedModel.of(model)
+    path, loaded = Path(out).expanduser(), LoadedModel.of(model, settings)
     write = choose("export format", path.suffix.lower(), FORMATS)
     _check_free(path, overwrite)
     with isolated(0, torch.device("cpu")):

@@ -12,49 +12,40 @@ import torch
 from torch import Tensor, nn
 
 from unshaken import attacks, models
-from unshaken.attacks import AttackFunction, Spsa, Square, Transfer
+from unshaken.attacks import AttackFunction, Transfer
+from unshaken.config import EvaluationOptions, ModelOptions
 from unshaken.data.image_buffer import ImageBuffer
 from unshaken.distributed import join_world
 from unshaken.errors import InputError
 from unshaken.evaluation import findings, suites
 from unshaken.evaluation.png import check_channels, save_pictures
-from unshaken.evaluation.request import Options, Request, opened
+from unshaken.evaluation.request import Request, opened
 from unshaken.evaluation.result import Evaluation, Tally
 from unshaken.evaluation.scheduling import outcomes
 from unshaken.evaluation.store import Store, save_verdict
 from unshaken.evaluation.suites import SuiteEntry
 from unshaken.evaluation.target_model import PROBE_IMAGES, TargetModel, examined
-from unshaken.models.class_order import Order
-from unshaken.models.classes import Labels
+from unshaken.parsing import parse_eps
 from unshaken.progress import Display
-from unshaken.runs.loaded_model import LoadedModel, ModelName
-from unshaken.threat import parse_eps
+from unshaken.runs.loaded_model import AnyModel, LoadedModel, ModelName
+from unshaken.settings import with_keywords
 
 Budget = float | str
 
 
+@with_keywords(EvaluationOptions, ModelOptions)
 def evaluate(
-    model: nn.Module | ModelName | LoadedModel,
+    model: AnyModel,
     data: Any = None,
     *,
     eps: Budget | Sequence[Budget] | None = None,
     norm: str | None = None,
     suite: SuiteEntry | Sequence[SuiteEntry] = "standard",
-    seed: int = 0,
-    limit: int | None = None,
-    first: int | None = None,
-    batch_size: int | None = None,
-    image_size: int | tuple[int, int] | None = None,
-    labels: Labels | Order | None = None,
-    weights: ModelName | None = None,
-    mean: float | Sequence[float] | None = None,
-    std: float | Sequence[float] | None = None,
-    trust: bool = False,
-    device: str | torch.device = "auto",
     distributed: bool | None = None,
     out: str | PathLike[str] | None = None,
     png: bool = False,
     progress: bool = True,
+    **settings: Any,
 ) -> Evaluation:
     """Find out on how many images `model` withstands every change of size `eps`.
 
@@ -66,14 +57,15 @@ def evaluate(
     there.
     """
     start, gradients_were_off = time.monotonic(), not torch.is_grad_enabled()
-    sizes = {"limit": limit, "first": first, "batch_size": batch_size, "image_size": image_size}
-    options = Options(seed=seed, device=str(device), labels=labels, progress=progress, **sizes)
-    loaded = LoadedModel.of(model, weights=weights, mean=mean, std=std, trust=trust or None)
+    loaded = LoadedModel.of(model, settings)
+    options = EvaluationOptions(**EvaluationOptions.take(settings))
     entries, world = suites.entries(suite), join_world(distributed)
     if png and out is None:
         raise InputError("PNG files need a folder to go to. Give out as well.")
     with ExitStack() as stack:
-        request, target_model = stack.enter_context(opened(loaded, data, eps, norm, options, world))
+        request, target_model = stack.enter_context(
+            opened(loaded, data, eps, norm, options, world, progress)
+        )
         if png:
             check_channels(request.images.shape)
         entries = [_with_source(entry, request, stack) for entry in entries]
@@ -88,7 +80,7 @@ def evaluate(
         store = None if out is None else Store(Path(out).expanduser())
         if store:
             budgets = [f"{threat.norm} {threat.eps!r}" for threat in request.threats]
-            identity = {**hashes, "budget": budgets, "suite": suite_name, "seed": seed}
+            identity = {**hashes, "budget": budgets, "suite": suite_name, "seed": options.seed}
             sources = (entry.source.model for entry in entries if isinstance(entry, Transfer))
             identity["source model"] = [models.digest(source) for source in sources]
             logits = target_model.judge(request.batch(slice(PROBE_IMAGES))[0])[1]
@@ -96,7 +88,7 @@ def evaluate(
 
         tally, overhead = Tally(request.images, request.threats, request.dtype), target_model.passes
         display = Display(progress and world.is_leader)
-        for outcome in outcomes(request, target_model, stages, seed, store, world, display):
+        for outcome in outcomes(request, target_model, stages, options.seed, store, world, display):
             tally.add(outcome)
         tally.findings += [*target_model.findings, *request.findings]
         if gradients_were_off:
@@ -108,7 +100,7 @@ def evaluate(
             result = tally.result(
                 target_model.classes,
                 suite=suite_name,
-                seed=seed,
+                seed=options.seed,
                 passes=overhead + tally.passes,
                 seconds=time.monotonic() - start,
                 model={"name": loaded.name, "sha256": hashes["model"]},
@@ -142,13 +134,10 @@ def attack(
 
     `options` are the attack's own, such as `steps` and `restarts`.
     """
-    how = Options(seed=seed, device=str(device), batch_size=batch_size, resize=False)
-    chosen = attacks.named(name, **options)
+    how = EvaluationOptions(seed=seed, device=device, batch_size=batch_size)
+    chosen, data, eps = attacks.named(name, **options), (images, labels), parse_eps(eps)
     with (
-        opened(LoadedModel.of(model), (images, labels), parse_eps(eps), norm, how) as (
-            request,
-            target_model,
-        ),
+        opened(LoadedModel(model), data, eps, norm, how, resizes=False) as (request, target_model),
         ready_to_run(chosen, request, target_model) as run,
     ):
         home = images.device if isinstance(images, Tensor) else "cpu"
@@ -168,7 +157,7 @@ def ready_to_run(
     with ExitStack() as stack:
         run, threat = _with_source(entry, request, stack), request.threats[0]
         assert callable(run)
-        if target_model.blind and not isinstance(run, Square | Spsa | Transfer):
+        if target_model.blind and getattr(run, "needs_gradient", True):
             raise InputError(
                 "No gradient reaches the model's input, so this attack would do nothing. "
                 "Use square, spsa or transfer."

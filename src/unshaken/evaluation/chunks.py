@@ -13,8 +13,9 @@ from unshaken.data import Images
 from unshaken.evaluation.suites import Stage
 from unshaken.evaluation.target_model import TargetModel
 from unshaken.evaluation.verifier import Verifier
+from unshaken.parsing import format_eps
 from unshaken.progress import Tick, portion
-from unshaken.threat import Threat, format_eps
+from unshaken.threats import Threat
 
 MAX_VALUES = 2**25
 

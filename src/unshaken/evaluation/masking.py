@@ -5,19 +5,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import torch
-from torch import nn
-
 from unshaken import losses
 from unshaken.attacks import Fgsm, Pgd
+from unshaken.config import EvaluationOptions, ModelOptions
 from unshaken.evaluation.api import Budget
-from unshaken.evaluation.request import Options, opened
+from unshaken.evaluation.request import opened
 from unshaken.evaluation.verifier import Verifier
 from unshaken.findings import Finding, finding
-from unshaken.models.class_order import Order
-from unshaken.models.classes import Labels
-from unshaken.runs.loaded_model import LoadedModel, ModelName
-from unshaken.threat import Threat
+from unshaken.runs.loaded_model import AnyModel, LoadedModel
+from unshaken.settings import with_keywords
+from unshaken.threats import Threat
 
 POINTS = 9
 LARGE_BUDGET = 0.5  # per pixel: enough to turn any image plain grey
@@ -38,29 +35,27 @@ class MaskingCurves:
         return "\n".join([header, *lines, *(f"! {finding}" for finding in self.findings)])
 
 
+@with_keywords(EvaluationOptions, ModelOptions)
 def masking_curves(
-    model: nn.Module | ModelName | LoadedModel,
+    model: AnyModel,
     data: Any = None,
     *,
     eps: Budget | None = None,
     norm: str | None = None,
     steps: int = 7,
     limit: int | None = 1000,
-    seed: int = 0,
-    image_size: int | tuple[int, int] | None = None,
-    labels: Labels | Order | None = None,
-    device: str | torch.device = "auto",
+    **settings: Any,
 ) -> MaskingCurves:
-    options = Options(
-        seed=seed, limit=limit, image_size=image_size, labels=labels, device=str(device)
-    )
-    Pgd(steps=steps)
-    with opened(LoadedModel.of(model), data, eps, norm, options) as (request, target_model):
+    """Two curves against the budget, which show whether a model's gradients mislead."""
+    loaded, given = LoadedModel.of(model, settings), EvaluationOptions.take(settings)
+    options = EvaluationOptions(**given, limit=None if "first" in given else limit)
+    Pgd(steps=steps)  # refuses a bad count before any work
+    with opened(loaded, data, eps, norm, options) as (request, target_model):
         nominal, count = request.threats[0], len(request.images)
-        pixels = 1 if nominal.norm == "linf" else math.prod(request.images.shape)
+        diameter = nominal.geometry.diameter(math.prod(request.images.shape))
         shares = [point / (POINTS - 1) for point in range(POINTS)]
         loss = dict.fromkeys((2 * nominal.eps * share for share in shares), 0.0)
-        accuracy = dict.fromkeys((LARGE_BUDGET * pixels**0.5 * share for share in shares), 0)
+        accuracy = dict.fromkeys((LARGE_BUDGET * diameter * share for share in shares), 0)
         for first in range(0, count, target_model.batch_size):
             images, classes = request.batch(slice(first, first + target_model.batch_size))
             for size in loss:

@@ -13,7 +13,7 @@ from unshaken.attacks.best_point import BestPoint
 from unshaken.attacks.blur import blurred
 from unshaken.attacks.gradient import Slope, ascend, backprop
 from unshaken.evaluation.verifier import Verifier, first_of_each
-from unshaken.threat import Region
+from unshaken.threats import Region
 
 MOMENTUM = 0.25  # 0 is best on MNIST and 0.5 on CIFAR-10, and this is close to both
 

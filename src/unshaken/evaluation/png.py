@@ -14,7 +14,7 @@ from unshaken.evaluation.chunks import chunks
 from unshaken.evaluation.result import Evaluation
 from unshaken.evaluation.target_model import TargetModel
 from unshaken.runs import files
-from unshaken.threat import Threat, per_image
+from unshaken.threats import Threat
 
 COLUMNS = ("file", "index", "label", "prediction", "within_budget", "fools_model")
 ROUNDING = 1e-6
@@ -30,10 +30,7 @@ def to_bytes(examples: Tensor, images: Tensor, threat: Threat) -> Tensor:
     levels, clean = examples * 255, images * 255
     nearest = levels.round()
     inward = torch.where(levels > clean, (levels + 1e-3).floor(), (levels - 1e-3).ceil())
-    if threat.norm == "linf":
-        outside = (nearest - clean).abs() / 255 > threat.eps + ROUNDING
-    else:
-        outside = per_image(threat.length(nearest - clean) / 255 > threat.eps + ROUNDING)
+    outside = threat.geometry.exceeds((nearest - clean) / 255, threat.eps + ROUNDING)
     return inward.where(outside, nearest).byte()
 
 

@@ -3,50 +3,29 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import torch
-from pydantic import model_validator
 from torch import Tensor, nn
 
 from unshaken import models
-from unshaken.data import Images, ImageSize, Source, as_floats, open_data, read_files
-from unshaken.data.labels import relabelled
+from unshaken.config import FROM_PYTHON, EvaluationOptions
+from unshaken.data import Images, Source, as_floats, open_data, read_files
+from unshaken.data.labels import renumbered
 from unshaken.data.sampling import in_proportion
 from unshaken.distributed import SINGLE_PROCESS, World
 from unshaken.errors import InputError, listing
 from unshaken.evaluation import findings
 from unshaken.evaluation.target_model import PROBE_IMAGES, TargetModel, examined
 from unshaken.findings import Finding
-from unshaken.models.class_order import Order, labelled_for
+from unshaken.models.class_order import labelled_for
 from unshaken.progress import Display
 from unshaken.runs import RunFolder
-from unshaken.runs.config import FROM_PYTHON
 from unshaken.runs.loaded_model import LoadedModel
 from unshaken.runtime import isolated, reusing_memory
 from unshaken.runtime.memory import advising_on_memory
-from unshaken.settings import Count, Seed, Settings
 from unshaken.statistics import is_skewed
-from unshaken.threat import Threat
-
-
-class Options(Settings):
-    seed: Seed
-    device: str
-    limit: Count | None = None
-    first: Count | None = None
-    batch_size: Count | None = None
-    image_size: ImageSize | None = None
-    labels: dict[str | int, int | str] | Order | None = None
-    resize: bool = True
-    """Bring arrays to the size that the model was trained for."""
-    progress: bool = False
-
-    @model_validator(mode="after")
-    def _chooses_once(self) -> Self:
-        if self.limit and self.first:
-            raise InputError("limit and first both choose the images. Give only one.")
-        return self
+from unshaken.threats import Threat
 
 
 @dataclass(frozen=True)
@@ -76,17 +55,22 @@ def opened(
     data: Any,
     eps: Any,
     norm: str | None,
-    options: Options,
+    options: EvaluationOptions,
     world: World = SINGLE_PROCESS,
+    progress: bool = False,
+    resizes: bool = True,
 ) -> Iterator[tuple[Request, TargetModel]]:
-    """Everything checked and examined, and the caller shielded from what follows."""
-    device, display = world.device(options.device), Display(options.progress and world.is_leader)
+    """Everything checked and examined, and the caller shielded from what follows.
+
+    `resizes` brings arrays to the size that the model was trained for.
+    """
+    device, display = world.device(options.device), Display(progress and world.is_leader)
     with (
         isolated(options.seed, device),
         reusing_memory(),
         advising_on_memory("Lower batch_size, the number of images in one pass."),
     ):
-        whole = _open(loaded, data, eps, norm, options, device)
+        whole = _open(loaded, data, eps, norm, options, device, resizes)
         rows = _chosen_rows(whole.images.labels, options)
         probe, _ = whole.batch(rows[:PROBE_IMAGES])
         with examined(whole.model, probe, whole.threats[0], options.batch_size) as target_model:
@@ -116,15 +100,16 @@ def _open(
     data: Any,
     eps: Any,
     norm: str | None,
-    options: Options,
+    options: EvaluationOptions,
     device: torch.device,
+    resizes: bool,
 ) -> Request:
     run = loaded.run
     if not run and data is None:
         loaded.spec  # noqa: B018 (a mistyped run folder is the likelier mistake)
         raise InputError(f"{loaded.name} is not a run folder, so data must be given.")
     source = _run_source(run, loaded.moved_data) if run and data is None else open_data(data)
-    if options.resize:
+    if resizes:
         source = loaded.preprocessing.applied_to(source, options.image_size, loaded.spec.channels)
     images = _held_out(run, source) if run and data is None else source.testing()
     if run:
@@ -151,8 +136,7 @@ def _held_out(run: RunFolder, source: Source) -> Images:
     if config.test:
         as_trained = source.resized(info.resize).training()
         if as_trained.class_names and info.class_names:  # a user's head may have its own order
-            numbers = {name: number for number, name in enumerate(info.class_names)}
-            as_trained = relabelled(as_trained, numbers, info.class_names)
+            as_trained = renumbered(as_trained, info.class_names)
         if as_trained.digest() != info.hashes["data"]:
             raise InputError(
                 f"{source.name} has changed since {run.path} held its test images out of it. "
@@ -174,18 +158,20 @@ def _check_unchanged(loaded: LoadedModel, images: Images) -> None:
         )
 
 
-def _chosen_rows(labels: Tensor, options: Options) -> Tensor:
+def _chosen_rows(labels: Tensor, options: EvaluationOptions) -> Tensor:
     if options.limit and options.limit < len(labels):
         return in_proportion(labels, options.limit)
     return torch.arange(len(labels))[: options.first]
 
 
-def _describe_sample(chosen: Images, whole: Images, options: Options) -> dict[str, Any]:
+def _describe_sample(chosen: Images, whole: Images, options: EvaluationOptions) -> dict[str, Any]:
     how = "all" if len(chosen) == len(whole) else "first" if options.first else "in proportion"
     return {"sampling": how, "total": len(whole), "indices": chosen.indices.tolist()}
 
 
-def _sample_findings(chosen: Images, whole: Images, options: Options) -> Iterator[Finding]:
+def _sample_findings(
+    chosen: Images, whole: Images, options: EvaluationOptions
+) -> Iterator[Finding]:
     if options.first and is_skewed(chosen.labels, whole.labels):
         yield findings.skewed_sample(len(chosen))
     classes = len(whole.labels.unique())

@@ -15,7 +15,7 @@ from unshaken.evaluation.chunks import Outcome
 from unshaken.findings import Finding, to_stored
 from unshaken.runs.folder import versions
 from unshaken.statistics import nearly_one_class, wilson_interval
-from unshaken.threat import Norm, Threat
+from unshaken.threats import Threat
 
 FORMAT = 1
 GALLERY_SIZE = 8
@@ -35,7 +35,7 @@ class Evaluation:
     """What always predicting the commonest class would score."""
     findings: list[Finding]
     eps: float
-    norm: Norm
+    norm: str
     suite: str
     seed: int
     count: int

@@ -14,6 +14,7 @@ from unshaken.findings import from_stored, to_stored
 from unshaken.progress import Display, Tick, portion
 from unshaken.runs import files
 from unshaken.runtime import isolated
+from unshaken.runtime.isolation import seed_for
 
 
 def outcomes(
@@ -30,7 +31,7 @@ def outcomes(
     def compute(number: int, tick: Tick) -> Outcome:
         images, labels = request.batch(pieces[number])
         # Each chunk has its own seed, so resuming does not change the result.
-        with isolated((seed * 1_000_003 + number + 1) % 2**63, request.device):
+        with isolated(seed_for(seed, "chunk", number), request.device):
             outcome = settle(target_model, request.threats, stages, images, labels, tick)
         outcome["findings"] += [] if world.is_leader else target_model.findings
         return outcome

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from unshaken.data.image_buffer import ImageBuffer
 from unshaken.data.images import block_size
-from unshaken.errors import InputError
 from unshaken.evaluation.result import Evaluation
 from unshaken.runs import files
 
@@ -37,9 +37,7 @@ class Store:
 
         `logits`, on a few images, tell apart models that differ only in their code.
         """
-        self._check_free(request, logits)
-        with files.claimed(self.folder):
-            self._check_free(request, logits)
+        with files.claimed(self.folder, partial(self._objection, request, logits)):
             files.write_tree(self._request, {**request, "logits": logits})
             self._progress.mkdir(exist_ok=True)
             yield
@@ -57,21 +55,17 @@ class Store:
             for start in range(0, len(examples), size):
                 file.write(examples[start : start + size].numpy().data)
 
-    def _check_free(self, request: dict[str, Any], logits: Tensor) -> None:
-        def refuse(reason: str) -> InputError:
-            return InputError(f"{self.folder} {reason} Choose another output folder.")
-
-        if not (contents := files.contents(self.folder)):
-            return
+    def _objection(self, request: dict[str, Any], logits: Tensor, contents: set[str]) -> str | None:
         if self._request.name not in contents:
             finished = "already holds a verdict, which is never overwritten."
-            raise refuse(finished if VERDICT in contents else "already exists and is not empty.")
+            return finished if VERDICT in contents else files.NOT_EMPTY
         stored = files.read_tree(self._request)
         changed = [key for key in request if request[key] != stored.get(key)]
         if not changed and not _alike(logits.cpu(), stored["logits"]):
             changed = ["model"]
         if changed:
-            raise refuse(f"holds an unfinished evaluation with another {' and '.join(changed)}.")
+            return f"holds an unfinished evaluation with another {' and '.join(changed)}."
+        return None
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

@@ -14,7 +14,7 @@ from unshaken.errors import InputError, require, unknown
 from unshaken.evaluation import search
 from unshaken.evaluation.verifier import Verifier
 from unshaken.progress import Tick
-from unshaken.threat import Threat
+from unshaken.threats import Threat
 
 SuiteEntry = str | AttackFunction
 
@@ -86,7 +86,7 @@ def _reference_package(model: Model, images: Tensor, labels: Tensor, threat: Thr
 
     reference = AutoAttack(
         model,
-        norm={"linf": "Linf", "l2": "L2"}[threat.norm],
+        norm=threat.norm.capitalize(),
         eps=threat.eps,
         seed=int(torch.randint(2**31, ())),
         device=images.device,

@@ -21,7 +21,7 @@ from unshaken.findings import Finding
 from unshaken.runtime import Runtime, duplicate, evaluation_mode, graph, keeping_buffers
 from unshaken.runtime.hardware import allows_channels_last, at_least_two, call_model, has_bfloat16
 from unshaken.runtime.precision import full_precision
-from unshaken.threat import Threat
+from unshaken.threats import Threat
 
 PROBE_IMAGES = 8
 SEARCH_DRAWS, VERDICT_DRAWS = 8, 64  # passes averaged for a random model

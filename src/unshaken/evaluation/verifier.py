@@ -15,7 +15,7 @@ from unshaken.evaluation import findings
 from unshaken.evaluation.target_model import TargetModel
 from unshaken.findings import Finding
 from unshaken.progress import Tick
-from unshaken.threat import Threat
+from unshaken.threats import Threat
 
 ROUNDING = 1e-5  # an attack that needs pulling back further than this has broken the rules
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unshaken import losses
 from unshaken.attacks.gradient import Model
-from unshaken.threat import per_image
+from unshaken.threats import per_image
 
 BoundaryIterate = Literal["first-wrong", "last-right", "nearest"]
 """The first misclassified iterate, the one before it, or whichever has the margin nearer zero."""
@@ -21,12 +21,13 @@ class BoundaryTracker:
         """Per image: every iterate so far was classified correctly."""
         self.step = torch.zeros_like(labels)
         """Per image: the first misclassified iterate, or the attack's length if there is none."""
+        self.has_watched = False
         self._points: Tensor | None = None
         self._lead = torch.full_like(labels, torch.inf, dtype=torch.float32)
 
     def watching(self, model: Model) -> Model:
         def watched(points: Tensor) -> Tensor:
-            logits = model(points)
+            logits, self.has_watched = model(points), True
             right = logits.argmax(1) == self.labels
             if self.keep:
                 self._note(points.detach(), logits.detach(), right)

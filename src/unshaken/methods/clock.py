@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from unshaken.acceleration.replay import HostValues
 from unshaken.distributed import World
 from unshaken.errors import InputError
 from unshaken.runtime.fused import Scalar
+
+if TYPE_CHECKING:
+    from unshaken.acceleration.replay import HostValues
 
 T = TypeVar("T")
 
@@ -68,6 +70,13 @@ class Clock:
 
     def tick(self) -> None:
         self.step += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "origin": self.origin, "batches": self.batches}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.origin = state["step"], tuple(state["origin"])
+        self.batches = state["batches"]
 
     def check_running(self) -> None:
         if self.finished:

@@ -1,29 +1,48 @@
 """A training method is a value: a handful of parts that the one loop runs."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, SerializeAsAny, model_validator
 
 from unshaken.errors import InputError
 from unshaken.methods.boundary import BoundaryIterate
-from unshaken.methods.parts.attacks import Guidance, Hybrid, Pgd, TrainingAttack, TwoStep
+from unshaken.methods.hooks import Part
+from unshaken.methods.kinds import one_of
+from unshaken.methods.parts.attacks import TrainingAttack
 from unshaken.methods.parts.averaging import Averaging
 from unshaken.methods.parts.guard import Guard
 from unshaken.methods.parts.optimisers import Optimiser, Sgd
 from unshaken.methods.parts.perturbation import Perturbation
-from unshaken.methods.parts.schedules import Cyclic, Schedule, Weight
+from unshaken.methods.parts.schedules import Schedule
 from unshaken.methods.parts.selection import Selection
-from unshaken.methods.parts.terms import Consistency, CrossEntropy, Custom, Ensembling, Mart, Term
+from unshaken.methods.parts.terms import Term
 from unshaken.methods.parts.watchdog import Watchdog
 from unshaken.methods.step import VIEWS, View
-from unshaken.settings import Count, Positive, Proportion, Settings
+from unshaken.settings import About, Count, Positive, Proportion, Role, Settings
+
+AnyAttack = Annotated[SerializeAsAny[TrainingAttack], one_of(TrainingAttack)]
+AnyTerm = Annotated[SerializeAsAny[Term], one_of(Term)]
+AnyOptimiser = Annotated[SerializeAsAny[Optimiser], one_of(Optimiser)]
+Loss = Annotated[tuple[AnyTerm, ...], Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class _Unchanged:
+    """The settings that still have a preset's value. Two methods are equal whatever this holds."""
+
+    names: frozenset[str] = field(default=frozenset(), compare=False)
 
 
 class Method(Settings):
+    """A training method. `unshaken.method` gives a preset, and `but` a changed copy."""
+
     name: str = "custom"
-    attack: TrainingAttack | None
-    loss: Annotated[tuple[Term, ...], Field(min_length=1)]
+    attack: AnyAttack | None
+    """What makes the adversarial images."""
+    loss: Loss
+    """The terms whose sum is minimised."""
     overshoot: Positive = 1.0
     """Training attacks get this multiple of eps. Validation and the verdict use eps itself."""
     warmup: Proportion = 0.0
@@ -34,45 +53,77 @@ class Method(Settings):
     guard: Guard | None = None
     perturbation: Perturbation | None = None
     averaging: Averaging | None = None
-    optimiser: Optimiser = Sgd()
+    optimiser: AnyOptimiser = Sgd()
     schedule: Schedule
-    """Of the learning rate, as a share of `lr`."""
+    """The learning rate over the run, as a share of `lr`."""
     selection: Selection = Selection()
-    calibrate: bool | None = None
-    """Fit the delivered model's temperature. By default, if a loss term smooths the labels."""
+    calibrate: Annotated[
+        bool | None,
+        About("Fit a temperature. By default, if a loss term smooths the labels.", Role.NO_EFFECT),
+    ] = None
     light_augmentation: bool = False
-    """Which default applies when the run names no augmentation."""
+    """Default to shifts in place of crops."""
+    fine_tuning_loss: Annotated[
+        Loss | None,
+        About("For a pretrained network, this replaces a preset's own `loss`.", Role.NO_EFFECT),
+    ] = None
+    gpu_activation: Annotated[
+        str | None,
+        About("The activation of the network that a GPU gets by default.", Role.NO_EFFECT),
+    ] = None
     lr: Positive
     epochs: Count
     batch_size: Count
+    _unchanged: _Unchanged = PrivateAttr(default_factory=_Unchanged)
+
+    def but(self, **changes: Any) -> Self:
+        method = super().but(**changes)
+        method._unchanged = _Unchanged(self._unchanged.names - changes.keys())
+        return method
 
     def adding(self, *terms: Any) -> Self:
         """A copy with more loss terms: parts, or functions from a `Step` to a scalar."""
         return self.but(loss=(*self.loss, *terms))
 
+    def as_preset(self, name: str) -> Self:
+        preset = self.but(name=name)
+        preset._unchanged = _Unchanged(frozenset(type(self).model_fields))
+        return preset
+
+    def with_defaults(self, **values: Any) -> Self:
+        """A copy with these values, wherever the user has left a preset's own."""
+        return self.but(**{key: values[key] for key in values.keys() & self._unchanged.names})
+
+    def parts(self) -> dict[str, Part]:
+        """Every part, at any depth, by its place: attack, loss.0, loss.0.weight and so on."""
+        return dict(_parts_in(self, ""))
+
+    def user_code(self, place: str = "") -> list[tuple[str, Any]]:
+        """The names and functions of the user's parts, in this place or anywhere."""
+        inside = (part for at, part in self.parts().items() if at.startswith(place))
+        return [pair for part in inside for pair in part.user_code().items()]
+
     @property
     def views(self) -> list[View]:
         """The images that the loss reads, in the order of their passes."""
-        named = {view for term in self.loss for view in term.views}
-        if self.attack and any(isinstance(t, Custom) and not t.views for t in self.loss):
-            named.add("adversarial")
+        named = {view for term in self.loss for view in term.reads(self.attack is not None)}
         return [view for view in VIEWS if view in named] or ["clean"]
 
     @property
+    def layers(self) -> list[str]:
+        """The layers whose features some part reads."""
+        return [*dict.fromkeys(n for part in self.parts().values() for n in part.feature_layers())]
+
+    @property
     def calibrates(self) -> bool:
-        smooths = any(getattr(term, "smoothing", 0) for term in self.loss)
+        smooths = any(term.smooths_labels() for term in self.loss)
         return smooths if self.calibrate is None else self.calibrate
 
     @property
-    def ensembling(self) -> Ensembling | None:
-        return next((term for term in self.loss if isinstance(term, Ensembling)), None)
-
-    @property
-    def consistency_weight(self) -> Weight | None:
-        """The weight of the term that measures the same distance as the attack."""
-        distance = self.attack.distance if isinstance(self.attack, Guidance) else None
-        terms = (term for term in self.loss if isinstance(term, Consistency))
-        return next((term.weight for term in terms if term.distance == distance), None)
+    def passes(self) -> int:
+        """The forward and backward passes per image in a usual step."""
+        own = (*self.loss, *(value for _, value in self if isinstance(value, Part)))
+        return 2 * len(self.views) + sum(part.passes(self) for part in own)
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
@@ -81,32 +132,20 @@ class Method(Settings):
         return self
 
     def _objections(self) -> Iterator[str]:
-        attack = self.attack
-        if attack is None and self.views != ["clean"]:
+        if self.attack is None and self.views != ["clean"]:
             yield f"the loss reads {self.views[0]} images, but no attack makes any. Add an attack."
-        if attack is not None and self.views == ["clean"]:
+        if self.attack is not None and self.views == ["clean"]:
             yield "no loss term reads the attack's images. Add one, or set attack to null."
-        if not any(isinstance(term, CrossEntropy | Mart | Custom) for term in self.loss):
+        if not any(term.reads_labels for term in self.loss):
             yield "no loss term reads the labels. Add a cross-entropy term."
-        if sum(isinstance(term, Ensembling) for term in self.loss) > 1:
-            yield "two ensembling terms would share their tables. List all views in one term."
-        if attack is None and self.perturbation and self.perturbation.objective != "training-loss":
-            yield (
-                "the weight perturbation climbs the loss of adversarial images, but no attack "
-                "makes any. Add an attack, or set its objective to training-loss."
-            )
-        if self.watchdog and attack is None:
-            yield "the watchdog audits an attack, and there is none. Set watchdog to null."
-        if isinstance(attack, Pgd) and attack.objective == "kl" and attack.start == "clean":
-            yield "KL has no gradient at the clean image. Start the attack from jitter or noise."
-        unweighted = isinstance(attack, Guidance) and attack.weight is None
-        if unweighted and self.consistency_weight is None:
-            yield (
-                "the attack takes its weight from a consistency term with the same distance, "
-                "and the loss has none. Add one, or give the attack its own weight."
-            )
-        if isinstance(attack, Hybrid) and not isinstance(self.schedule, Cyclic):
-            yield "the hybrid attack acts while a cyclic learning rate falls. Use that schedule."
-        needs_average = isinstance(attack, TwoStep) and attack.first_on == "delivered-average"
-        if needs_average and self.averaging is None:
-            yield "the attack starts on the delivered average, but there is none. Add averaging."
+        for part in self.parts().values():
+            yield from part.objections(self)
+
+
+def _parts_in(value: object, place: str) -> Iterator[tuple[str, Part]]:
+    if isinstance(value, Part):
+        yield place, value
+    if isinstance(value, Settings | tuple):
+        for key, inner in value if isinstance(value, Settings) else enumerate(value):
+            if key != "fine_tuning_loss":  # which takes no part until it becomes the loss
+                yield from _parts_in(inner, f"{place}.{key}" if place else str(key))

@@ -37,7 +37,7 @@ def method(name: str | Method, **changes: Any) -> Method:
 
 
 def _name(name: str, summary: str, value: Method) -> Method:
-    PRESETS[name], SUMMARIES[name] = value.but(name=name), summary
+    PRESETS[name], SUMMARIES[name] = value.as_preset(name), summary
     return PRESETS[name]
 
 
@@ -66,6 +66,9 @@ _name(
         selection=Selection(attack="margin", steps=5, leeway=0.02),
         calibrate=True,
         light_augmentation=True,
+        # Staying near the clean output keeps more of what a network knows than fitting the attack.
+        fine_tuning_loss=[CLEAN, Consistency(distance="kl", weight=3)],
+        gpu_activation="silu",  # it pays in the long runs that a GPU allows
         lr=0.01,
         epochs=10,
         batch_size=128,

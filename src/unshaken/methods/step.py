@@ -1,16 +1,22 @@
 """One batch on its way through a method: what the parts read, and what they leave each other."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from unshaken.attacks.gradient import Model, Objective
+from unshaken.attacks.pgd import pgd
 from unshaken.distributed import Shard
 from unshaken.errors import InputError
-from unshaken.methods.clock import Clock
+from unshaken.methods.boundary import BoundaryTracker
 from unshaken.methods.diagnostics import Diagnostics
-from unshaken.runtime import Network
-from unshaken.threat import Threat
+from unshaken.methods.hooks import Context
+from unshaken.threats import Region, Threat
 
 View = Literal["adversarial", "boundary", "clean"]
 VIEWS: tuple[View, ...] = ("adversarial", "boundary", "clean")  # in the order of their passes
@@ -18,30 +24,94 @@ VIEWS: tuple[View, ...] = ("adversarial", "boundary", "clean")  # in the order o
 
 @dataclass
 class Step:
-    """What a loss term receives."""
+    """What a loss term, a training attack or a hook receives."""
 
-    network: Network
+    context: Context
     threat: Threat
-    clock: Clock
-    diagnostics: Diagnostics
+    """The training attack's norm and budget at this step."""
+    images: dict[View, Tensor]
+    """The clean batch and, once the attack has run, its adversarial and boundary versions."""
     labels: Tensor
     index: Tensor | None
     """Each image's position in the caller's training data, before any of it was held out."""
     share: Shard
     """Which rows of the batch this process has. Alone, it has them all."""
-    images: dict[View, Tensor]
-    """The clean batch and, once the attack has run, its adversarial and boundary versions."""
-    targets: dict[View, Tensor] = field(default_factory=dict)
-    """Temporal ensembling's probabilities, while it is active."""
-    passes: dict[View, Tensor] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What a part leaves for a later point of the same step."""
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
+    attack_penalties: list[Callable[[Tensor], Tensor | float]] = field(default_factory=list)
+    """Functions of the logits that are added to what the attack maximises."""
+    loss: Tensor = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.network, self.clock = self.context.network, self.context.clock
+        self._passes: dict[View, tuple[Tensor, dict[str, Tensor]]] = {}
 
     def logits(self, view: View) -> Tensor:
         """Train-mode logits with their gradient. Each view is run once, however many terms ask."""
-        if view not in self.passes:
+        return self._pass(view)[0]
+
+    def features(self, layer: str, view: View = "adversarial") -> Tensor:
+        """A layer's output in the same pass. "penultimate" is the last linear layer's input."""
+        if layer not in self.context.layers:
+            raise InputError(f"A part reads the features of {layer!r}. Name that in its `layers`.")
+        if layer not in (found := self._pass(view)[1]):
+            raise InputError(f"The model did not call the layer {layer!r}. Name another one.")
+        return found[layer]
+
+    def total_loss(self) -> Tensor:
+        for view in self.context.views:  # the order shows in BatchNorm's running statistics
+            self._pass(view)
+        return torch.as_tensor(sum(term(self) for term in self.context.method.loss))
+
+    def forget_passes(self) -> None:
+        self._passes.clear()
+
+    def release_graph(self) -> None:
+        """Later hooks still read the same logits and features, without their gradient."""
+        self.loss = self.loss.detach()
+        for view, (logits, features) in self._passes.items():
+            self._passes[view] = logits.detach(), {k: v.detach() for k, v in features.items()}
+        self.attack_penalties.clear()  # they refer back to this step, which would keep it alive
+
+    # For attacks
+
+    @cached_property
+    def region(self) -> Region:
+        """The images within the budget."""
+        return self.threat.around(self.images["clean"])
+
+    @cached_property
+    def boundary(self) -> BoundaryTracker:
+        wanted = "boundary" in self.context.views
+        return BoundaryTracker(self.labels, self.context.method.boundary if wanted else None)
+
+    def attack_loss(self, logits: Tensor, _: int = 0) -> Tensor:
+        """What an attack maximises unless it says otherwise."""
+        return self.penalised(F.cross_entropy(logits, self.labels), logits)
+
+    def penalised(self, loss: Tensor, logits: Tensor) -> Tensor:
+        for penalty in self.attack_penalties:
+            loss = loss + penalty(logits)
+        return loss
+
+    def pgd(
+        self,
+        start: Tensor,
+        sizes: Sequence[float] = (1.0,),
+        model: Model | None = None,
+        objective: Objective | None = None,
+    ) -> Tensor:
+        """Projected gradient steps of these sizes, in budgets, by default in eval mode."""
+        watched = self.boundary.watching(model or self.network.evaluating)
+        return pgd(watched, objective or self.attack_loss, self.region, start, sizes)
+
+    def _pass(self, view: View) -> tuple[Tensor, dict[str, Tensor]]:
+        if view not in self._passes:
             if view not in self.images:
                 raise InputError(
                     f"A loss term asks for {view!r} images, but this step has only "
                     f"{', '.join(self.images)}. Name the view in the term's `views`."
                 )
-            self.passes[view] = self.network.training(self.images[view])
-        return self.passes[view]
+            self._passes[view] = self.network.with_features(self.images[view], self.context.layers)
+        return self._passes[view]

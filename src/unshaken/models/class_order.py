@@ -5,21 +5,23 @@ A model does not say which of them it was trained with, but its answers show it.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from unshaken.data import Images
-from unshaken.data.labels import relabelled, used_names
+from unshaken.config import ClassOrder
+from unshaken.data import Images, as_floats
+from unshaken.data.labels import renumbered, used_names
 from unshaken.data.sampling import first_of_each_class
 from unshaken.errors import InputError
 from unshaken.models.classes import Labels, matched
+from unshaken.models.inspection import count_classes, parameter_type
 from unshaken.models.preprocessing import Preprocessing
+from unshaken.models.spec import ModelSpec
+from unshaken.runtime import Runtime, evaluation_mode
+from unshaken.runtime.hardware import at_least_two
 from unshaken.statistics import wins_clearly
 
-Order = Literal["number-order", "text-order"]
-ORDERS = ("number-order", "text-order")
 EVIDENCE = 256  # images
 Predict = Callable[[Tensor], Tensor]
 """From pixels as they are stored to the model's classes."""
@@ -30,7 +32,7 @@ def labelled_for(
     images: Images,
     preprocessing: Preprocessing,
     classes: int,
-    given: Labels | Order | None,
+    given: Labels | ClassOrder | None,
     numbered: bool,
     from_folders: bool,
 ) -> Images:
@@ -57,13 +59,38 @@ def labelled_for(
     return usual
 
 
+def numbered_for_head(
+    images: Images, spec: ModelSpec, names: tuple[str, ...] | None, device: torch.device
+) -> Images:
+    """For training a network that keeps its head. `names` are that head's, if it has any.
+
+    Classes that it knows keep their outputs. Other classes take them over in order.
+    """
+    if names:
+        known = images.class_names and {*images.class_names} <= {*names}
+        return renumbered(images, names) if known else images
+    classes = len(images.class_names or ())
+    if (other := in_text_order(images, classes)) is None:
+        return images
+    model = spec.for_training(images.shape, classes)
+    dtype = parameter_type(model)
+
+    def predict(pixels: Tensor) -> Tensor:
+        batch = as_floats(pixels, dtype).to(device)
+        count_classes(model.to(device, dtype), batch[:2])  # which explains a model that cannot run
+        with evaluation_mode(model), torch.no_grad():
+            return Runtime(device).forward(model, at_least_two(batch))[: len(batch)].argmax(1)
+
+    return better_fit(predict, images, other) or images
+
+
 def in_text_order(images: Images, classes: int) -> Images | None:
     """The images as torchvision would label them, if their classes are numbers."""
     names = images.class_names or ("",)
     order = tuple(sorted(names if len(names) == classes else map(str, range(classes))))
     if not all(name.isdecimal() for name in names) or not {*used_names(images)} <= {*order}:
         return None
-    return relabelled(images, {name: number for number, name in enumerate(order)}, order)
+    return renumbered(images, order)
 
 
 def better_fit(predict: Predict, usual: Images, other: Images) -> Images | None:
@@ -85,5 +112,4 @@ def _as_names(images: Images, preprocessing: Preprocessing) -> Images | None:
     named = replace(images, class_names=spelt)
     if not {*used_names(named)} <= {*preprocessing.class_names}:
         return None
-    numbers = {name: number for number, name in enumerate(preprocessing.class_names)}
-    return relabelled(named, numbers, preprocessing.class_names)
+    return renumbered(named, preprocessing.class_names)

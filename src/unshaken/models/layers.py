@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from unshaken.runtime.hardware import logits_in
 
-LARGEST_SCALING = 10  # a mean or deviation above this is taken for one in grey levels
-
 Shape = tuple[int, ...]
 """Of one image: channels, height, width."""
 

@@ -5,17 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import AfterValidator, BeforeValidator
 from torch import nn
 
 from unshaken.errors import InputError
 from unshaken.models import catalogue, hubs
 from unshaken.models.calibration import set_temperature
-from unshaken.models.code import import_model, names_code
-from unshaken.models.layers import LARGEST_SCALING, Shape, Standardised
+from unshaken.models.layers import Shape, Standardised
 from unshaken.models.metadata import Metadata
 from unshaken.models.preprocessing import Preprocessing
 from unshaken.models.program import names_program, open_program
@@ -23,7 +21,9 @@ from unshaken.models.provenance import Provenance
 from unshaken.models.signature import computes_alike, signature
 from unshaken.models.weights import Weights, read_weights
 from unshaken.models.wrappers import preprocessing_within
-from unshaken.settings import Number, Positive, Settings
+from unshaken.parsing import Deviation, Mean
+from unshaken.settings import Settings
+from unshaken.user_code import import_object, names_code, portable
 
 OTHER_FORMS = {
     "timm:NAME": "pretrained, such as timm:resnet18.a1_in1k",
@@ -33,25 +33,6 @@ OTHER_FORMS = {
     "FILE.pt2": "an exported model; needs --trust",
     "FOLDER": "a run's network, with its best weights",
 }
-
-
-def _each(values: Any) -> Any:
-    if isinstance(values, str):
-        return values.strip("[]()").replace(",", " ").split()
-    values = values.flatten().tolist() if hasattr(values, "flatten") else values
-    return [values] if isinstance(values, int | float) else values
-
-
-def _of_unit_pixels(values: tuple[float, ...]) -> tuple[float, ...]:
-    if not values or max(map(abs, values)) > LARGEST_SCALING:
-        raise InputError(
-            "give values for pixels from 0 to 1. If yours are for 255, divide by that."
-        )
-    return values
-
-
-Mean = Annotated[tuple[Number, ...], BeforeValidator(_each), AfterValidator(_of_unit_pixels)]
-Deviation = Annotated[tuple[Positive, ...], BeforeValidator(_each), AfterValidator(_of_unit_pixels)]
 
 
 class Scaling(Settings):
@@ -82,7 +63,7 @@ def portable_name(name: str) -> str:
         return str(Path(name).expanduser().resolve())
     if place == "hf" and Path(rest).is_dir():
         return f"hf:{Path(rest).resolve()}"
-    return f"{Path(place).resolve()}:{rest}" if place.endswith(".py") else name
+    return portable(name)
 
 
 @dataclass
@@ -218,7 +199,7 @@ class ModelSpec:
             return self.model
         if names_program(self.name):
             return open_program(self.name, self.trust)
-        return import_model(self.name) if runs_code(self.name) else None
+        return import_object(self.name, nn.Module) if runs_code(self.name) else None
 
     @cached_property
     def _weights(self) -> Weights | None:

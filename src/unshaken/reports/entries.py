@@ -9,12 +9,14 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
+from unshaken.config import Config
 from unshaken.errors import InputError
 from unshaken.evaluation import result
 from unshaken.evaluation.png import encode_png
 from unshaken.evaluation.store import GALLERY, VERDICT
-from unshaken.runs import Config, RunFolder, RunInfo, files, is_run
-from unshaken.threat import Threat
+from unshaken.runs import RunFolder, RunInfo, files, is_run
+from unshaken.runs.config_file import as_yaml
+from unshaken.threats import Threat
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,14 @@ class Entry:
     @property
     def threat(self) -> Threat | None:
         return Threat(self.verdict["eps"], self.verdict["norm"]) if self.verdict else None
+
+    @property
+    def method(self) -> str:
+        return (self.info.method or self.config.method) if self.info and self.config else ""
+
+    @property
+    def config_text(self) -> str:
+        return as_yaml(self.config) if self.config else ""
 
     @property
     def findings(self) -> Sequence[str]:

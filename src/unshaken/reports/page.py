@@ -78,7 +78,7 @@ def _verdicts(entries: Sequence[Entry]) -> Table:
         ]
 
     headings = ("Name", "Robust", "95% interval", "Clean", "Threat", "Suite", "Images", "Method")
-    rows = [[e.name, *cells(e), e.config.method if e.config else ""] for e in entries]
+    rows = [[e.name, *cells(e), e.method] for e in entries]
     findings = (f"{entry.name}: {finding}" for entry in entries for finding in entry.findings)
     return Table("Verdicts", headings, rows, [*_differences(entries), *findings])
 

@@ -1,7 +1,8 @@
-"""Run folders: their settings, their files, and the models in them."""
+"""Run folders: their files, and how to open the models in them or anywhere else."""
 
-from unshaken.runs.config import Config, read_config
+from unshaken.runs.config_file import read_config
 from unshaken.runs.folder import RunFolder, RunInfo, is_run
+from unshaken.runs.loaded_model import LoadedModel
 from unshaken.runs.loading import load
 
-__all__ = ["Config", "RunFolder", "RunInfo", "is_run", "load", "read_config"]
+__all__ = ["LoadedModel", "RunFolder", "RunInfo", "is_run", "load", "read_config"]

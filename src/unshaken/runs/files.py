@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +18,7 @@ from unshaken.errors import InputError
 
 LOCK = ".lock"
 UNFINISHED = ".unfinished"
+NOT_EMPTY = "already exists and is not empty."
 
 
 @contextmanager
@@ -146,8 +147,21 @@ def contents(folder: Path) -> set[str]:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Create the folder, and keep other processes from writing to it."""
+def claimed(
+    folder: Path,
+    objection: Callable[[set[str]], str | None] = lambda _: None,
+    advice: str = "Choose another output folder.",
+) -> Iterator[None]:
+    """Create the folder, and keep other processes from writing to it.
+
+    `objection` is given what a folder already holds, and says why it may not be used, if so.
+    """
+
+    def check() -> None:
+        if (held := contents(folder)) and (reason := objection(held)):
+            raise InputError(f"{folder} {reason} {advice}")
+
+    check()  # first, so that a refusal leaves not even a lock behind
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -161,6 +175,7 @@ def claimed(folder: Path) -> Iterator[None]:
             f"Cannot use {folder} as a folder ({error.strerror}). Choose another."
         ) from None
     try:
+        check()
         yield
     finally:
         lock.release()

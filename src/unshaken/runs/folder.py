@@ -12,12 +12,13 @@ from torch import Tensor
 
 import unshaken
 from unshaken import findings, migrations
+from unshaken.config import ResolvedConfig
 from unshaken.data import Images, Resize
 from unshaken.errors import InputError
 from unshaken.findings import Finding, finding
 from unshaken.models import Preprocessing, Provenance
 from unshaken.runs import files, history
-from unshaken.runs.config import Config, read_config
+from unshaken.runs.config_file import read_config
 from unshaken.settings import Count, Settings
 
 CONFIG, INFO = "config.yaml", "run.json"
@@ -51,6 +52,8 @@ class RunInfo(Settings):
     """How the images were brought to their shape, unless they came in it."""
     blueprint: dict[str, Any] | None = None
     """What rebuilds a Hugging Face network without a connection."""
+    method: str | None = None
+    """What reports call the method, if that is not its name in the config."""
     bgr: bool = False
     """The network takes its channels reversed."""
     best_epoch: int | None = None
@@ -81,10 +84,10 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.state = self.path / "state.safetensors"
 
-    def config(self) -> Config:
+    def config(self) -> ResolvedConfig:
         if not is_run(self.path):
             raise InputError(f"{self.path} is not a run folder: it has no {CONFIG}.")
-        return Config(**read_config(self.path / CONFIG))
+        return ResolvedConfig(**read_config(self.path / CONFIG))
 
     def info(self) -> RunInfo:
         return RunInfo(**migrations.preprocessing(read_with_findings(self.path / INFO)))

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from unshaken import models
+from unshaken.config import FROM_PYTHON, ResolvedConfig
 from unshaken.errors import InputError, choose
-from unshaken.runs.config import FROM_PYTHON, Config
 from unshaken.runs.folder import RunFolder
 from unshaken.runtime import duplicate, isolated
 
@@ -43,9 +43,9 @@ def load(
     return run.provenance().attach(info.preprocessing.attach(trained))
 
 
-def built_in_model(run: RunFolder, config: Config) -> str:
+def built_in_model(run: RunFolder, config: ResolvedConfig) -> str:
     """The run's own name for its network, unless opening that would run someone's code."""
-    name = config.model or FROM_PYTHON
+    name = config.model
     if name == FROM_PYTHON or models.runs_code(name):
         raise InputError(
             f"The network of {run.path} is {name}, and opening a run never runs code that it "

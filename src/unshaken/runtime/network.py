@@ -1,7 +1,7 @@
 """A model in training, with each pass saying which mode it runs in."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 
+from unshaken.runtime.features import capturing
 from unshaken.runtime.hardware import Runtime, at_least_two
 from unshaken.runtime.isolation import keeping_buffers
 
@@ -68,7 +69,7 @@ class Network:
     def evaluating(self, images: Tensor) -> Tensor:
         """Logits from an eval-mode pass."""
         if self._twin is None:
-            return self._run(at_least_two(images), training=False)[: len(images)]
+            return self._logits(at_least_two(images), training=False)[: len(images)]
         if not self._twin_is_current:
             self._twin.refresh()
             self._twin_is_current = True
@@ -76,22 +77,49 @@ class Network:
 
     def training(self, images: Tensor) -> Tensor:
         """Logits from a train-mode pass, which updates BatchNorm's running statistics."""
-        if self.keeps_statistics:
-            self.refold()
-        return self._run(images, training=True)
+        return self._logits(images, training=True)
+
+    def with_features(
+        self, images: Tensor, layers: Sequence[str]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """A train-mode pass, and the outputs of these layers in it."""
+        if not layers:
+            return self.training(images), {}
+        passes = []
+        with self.uncompiled():  # compiled code ignores new hooks
+            for part in self._micro_batches(images):
+                with capturing(self.module, layers) as found:
+                    split = len(part) < len(images)
+                    passes.append((self._run(part, training=True, recomputed=split), found))
+        features = {name: torch.cat([each[name] for _, each in passes]) for name in found}
+        logits = torch.cat([each for each, _ in passes])
+        return logits, {name: value.to(images.dtype) for name, value in features.items()}
 
     def set_mode(self, training: bool) -> None:
         self.module.train(training)
         for layer in self._frozen:
             layer.eval()
 
-    def _run(self, images: Tensor, training: bool) -> Tensor:
+    def _logits(self, images: Tensor, training: bool) -> Tensor:
+        if len(parts := self._micro_batches(images)) == 1:
+            return self._run(images, training, recomputed=False)
+        return torch.cat([self._run(part, training, recomputed=True) for part in parts])
+
+    def _micro_batches(self, images: Tensor) -> Sequence[Tensor]:
+        most = self.runtime.micro_batch_size or len(images)
+        count = min(math.ceil(len(images) / most), len(images) // 2)
+        return [images] if count < 2 else images.tensor_split(count)
+
+    def _run(self, images: Tensor, training: bool, recomputed: bool) -> Tensor:
         if self.module.training != training:
             self.set_mode(training)
-        most = self.runtime.micro_batch_size or len(images)
-        if (count := min(math.ceil(len(images) / most), len(images) // 2)) < 2:
-            return self._forward(self.module, images)
-        return torch.cat([self._micro_batch(part, training) for part in images.tensor_split(count)])
+        if training and self.keeps_statistics:
+            self.refold()
+        return (
+            self._micro_batch(images, training)
+            if recomputed
+            else self._forward(self.module, images)
+        )
 
     def _micro_batch(self, images: Tensor, training: bool) -> Tensor:
         """Keeps no activations: the backward pass computes them again, one micro-batch at a time.

@@ -1,27 +1,29 @@
 """`reproduce`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from os import PathLike, fspath
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from unshaken.config import StudyOptions
 from unshaken.distributed import World, join_world
 from unshaken.errors import InputError
 from unshaken.progress import Display, duration
 from unshaken.reports import html
 from unshaken.reports.tables import markdown_text
 from unshaken.runs import files
+from unshaken.settings import with_keywords
 from unshaken.studies import scaling
 from unshaken.studies.estimate import Stopwatch
 from unshaken.studies.format import read_study
 from unshaken.studies.outputs import Outputs
 from unshaken.studies.results import LEGEND, Results
 from unshaken.studies.runner import StudyRunner
-from unshaken.studies.study_plan import Choices, StudyPlan
+from unshaken.studies.study_plan import StudyPlan
 
 
 @dataclass(frozen=True)
@@ -41,30 +43,21 @@ class Outcome:
         return self.markdown.rstrip() or self.plan
 
 
+@with_keywords(StudyOptions)
 def reproduce(
     study: str | PathLike[str],
     *,
     out: str | PathLike[str] = "runs/studies",
     dry_run: bool = False,
-    scale: float = 1.0,
-    only: Sequence[str] = (),
-    data: Mapping[str, str | PathLike[str]] | None = None,
-    seeds: int | None = None,
-    limit: int | None = None,
-    suite: str = "standard",
-    device: str = "auto",
     progress: bool = True,
+    **settings: Any,
 ) -> Outcome:
     """Fill in a study's tables, and write them to `out` as HTML, Markdown, CSV and LaTeX.
 
     Finished work in `out` is reused, and interrupted work is continued. A cell that fails is marked
     and the rest go on. `data` maps the study's data names, or "*" for all, to other data.
     """
-    others = {name: fspath(other) for name, other in (data or {}).items()}
-    only = [only] if isinstance(only, str) else only
-    choices = Choices(
-        scale=scale, only=only, data=others, seeds=seeds, limit=limit, suite=suite, device=device
-    )
+    choices = StudyOptions(**StudyOptions.take(settings))
     study_plan, world, folder = (
         StudyPlan(read_study(study), choices),
         join_world(),

@@ -5,13 +5,12 @@ from functools import cache
 
 import torch
 
-from unshaken.attacks import Attack, Spsa, Square, Transfer
+from unshaken.attacks import Attack
 from unshaken.data import Resize
-from unshaken.methods.method import Method
 from unshaken.models import ModelSpec, usual_model
 from unshaken.runtime import Runtime, isolated
 from unshaken.studies.study_plan import Measurement, Training
-from unshaken.training.defaults import method_of
+from unshaken.training.method_choice import method_of
 
 SURVIVING = 0.6  # of the images, on average over an attack
 SUITE_PASSES = {"quick": 20, "standard": 150, "autoattack": 7000}  # per image
@@ -25,7 +24,7 @@ class Stopwatch:
         self._device, self._per_pass = device, cache(self._time)
 
     def training(self, run: Training) -> float:
-        config, extent, method = run.config, run.extent, method_of(run.config, None)
+        config, extent, method = run.config, run.extent, method_of(run.config)
         if config.minutes:
             return 60 * config.minutes
         judges = extent.test if config.select_on == "test" else min(1000, extent.training / 10)
@@ -33,7 +32,10 @@ class Stopwatch:
             judges = config.val * (extent.training if config.val < 1 else 1)
         judges = min(judges, method.selection.images or judges) * (2 if method.averaging else 1)
         images = min(extent.training, config.limit or extent.training)
-        passes = images * _passes_per_step(method) + judges * SURVIVING * 2 * method.selection.steps
+        passes = (
+            images * (method.passes + len(method.views))
+            + judges * SURVIVING * 2 * method.selection.steps
+        )
         return SECONDS_OF_OVERHEAD + method.epochs * passes * self._rate(run, config.precision)
 
     def measuring(self, job: Measurement) -> float:
@@ -43,7 +45,9 @@ class Stopwatch:
         elif measure.attack:
             attack = measure.suite(measure.source)
             passes = (
-                _passes_of(attack) if isinstance(attack, Attack) else SUITE_PASSES[measure.attack]
+                SURVIVING * attack.passes()
+                if isinstance(attack, Attack)
+                else SUITE_PASSES[measure.attack]
             )
         images = (
             0 if measure.metric else min(job.run.extent.test, measure.limit or job.run.extent.test)
@@ -73,24 +77,3 @@ class Stopwatch:
                 if len(images) >= 128 or min(seconds) > 0.05:
                     return min(seconds) / len(images) / 2
                 images = images.repeat(4, 1, 1, 1)
-
-
-def _passes_per_step(method: Method) -> float:
-    attack = method.attack
-    steps = 0 if attack is None else {"two-step": 2.5, "guided": 1.5, "hybrid": 2}.get(attack.kind)
-    rounds = method.perturbation.rounds if method.perturbation else 0
-    return 2 * (getattr(attack, "steps", 1) if steps is None else steps) + 3 * (
-        len(method.views) + rounds
-    )
-
-
-def _passes_of(attack: Attack) -> float:
-    steps = getattr(attack, "steps", None) or 60
-    per_step = (
-        2 * attack.directions
-        if isinstance(attack, Spsa)
-        else 1
-        if isinstance(attack, Square)
-        else 2
-    )
-    return steps * per_step * (1 if isinstance(attack, Transfer) else SURVIVING * attack.restarts)

@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from unshaken import attacks
 from unshaken.errors import InputError, choose, unknown
 from unshaken.evaluation import suites
-from unshaken.runs.config import read_yaml
+from unshaken.runs.config_file import read_yaml
 from unshaken.settings import Count, Proportion, Seed, Settings
 
 HERE = Path(__file__).parent

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from unshaken import models
+from unshaken.config import ModelOptions
 from unshaken.distributed import World
 from unshaken.errors import InputError, choose
 from unshaken.evaluation.api import evaluate
@@ -31,9 +32,8 @@ def take(job: Measurement, runs: Path, scratch: Path, world: World, progress: bo
     if measure.averaged is not None:
         weights = scratch / "mixed.safetensors"
         world.on_leader(lambda: _mix(run, measure, scratch / "mixed.safetensors"))
-    loaded = LoadedModel(
-        run.path, weights, _own_code(job.run), measure.which, measure.live, moved_data=config.data
-    )
+    options = {"network": _own_code(job.run), "which": measure.which, "live": measure.live}
+    loaded = LoadedModel(run.path, ModelOptions(weights=weights, **options), config.data)
     shared: dict[str, Any] = {"limit": measure.limit, "seed": config.seed, "device": config.device}
     if measure.masking:
         curves = world.on_leader(

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from unshaken import migrations
+from unshaken.config import StudyOptions
 from unshaken.errors import InputError
-from unshaken.models.sources import file_digest
 from unshaken.runs import files
-from unshaken.studies.study_plan import Choices
+from unshaken.user_code.sources import file_digest
 
 SUFFIXES = (".html", ".md", ".tex", ".csv")
 
 
 class Outputs:
-    def __init__(self, folder: Path, name: str, choices: Choices) -> None:
+    def __init__(self, folder: Path, name: str, choices: StudyOptions) -> None:
         self._departures = choices.model_dump(
             mode="json", exclude_defaults=True, exclude={"scale", "device"}
         )

@@ -4,11 +4,11 @@ import math
 import re
 
 from unshaken.attacks import Attack
+from unshaken.config import Config
 from unshaken.data.named import Extent
 from unshaken.models.catalogue import can_narrow
-from unshaken.runs import Config
 from unshaken.studies.format import Measure, merged
-from unshaken.training.defaults import method_of
+from unshaken.training.method_choice import method_of
 
 LEAST_IMAGES = 16
 FULL_ATTACKS_FROM = 0.1  # below this scale, attacks are shortened too
@@ -27,7 +27,7 @@ def description(scale: float) -> str:
 def scaled_config(config: Config, extent: Extent, scale: float) -> Config:
     if scale == 1:
         return config
-    root, method = math.sqrt(scale), method_of(config, None)
+    root, method = math.sqrt(scale), method_of(config)
     on_test = config.select_on == "test"
     judges = method.selection.images or (extent.test if on_test else 1000)
     large = config.data.startswith("imagenet") and not config.image_size

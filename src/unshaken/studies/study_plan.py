@@ -10,45 +10,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from unshaken import __version__
+from unshaken.config import Config, StudyOptions
 from unshaken.data import NAMED_DATA, open_data
 from unshaken.data.named import Extent
 from unshaken.errors import InputError, choose, unknown
 from unshaken.evaluation import suites
 from unshaken.models import runs_code
-from unshaken.models.sources import Sources, file_digest
-from unshaken.runs import Config, RunFolder, is_run
-from unshaken.settings import Count, Proportion, Settings
+from unshaken.runs import RunFolder, is_run
+from unshaken.settings import Role
 from unshaken.studies.format import Grid, Measure, Study, merged, with_recipes
 from unshaken.studies.scaling import scaled_config, scaled_measure
-from unshaken.training.defaults import method_of
-
-WITHOUT_EFFECT = {
-    "format",
-    "data",
-    "device",
-    "accelerate",
-    "suite",
-    "checkpoint_minutes",
-    "tensorboard",
-}
-OF_THE_DATA = ("data", "eps", "norm", "val", "test", "limit", "image_size")
-
-
-class Choices(Settings):
-    """How the user departs from the study as it is written."""
-
-    scale: Annotated[Proportion, Field(gt=0)] = 1.0
-    only: tuple[str, ...] = ()
-    data: dict[str, str] = Field(default_factory=dict)
-    seeds: Count | None = None
-    limit: Count | None = None
-    suite: str = "standard"
-    device: str = "auto"
+from unshaken.training.method_choice import method_of, short_name
+from unshaken.user_code.sources import Sources, file_digest
 
 
 @dataclass(frozen=True)
@@ -82,7 +58,7 @@ class Section:
 
 
 class StudyPlan:
-    def __init__(self, study: Study, choices: Choices) -> None:
+    def __init__(self, study: Study, choices: StudyOptions) -> None:
         self.study, self.choices = study, choices
         choose("suite", choices.suite, suites.SUITES)
         suites.entries(choices.suite)
@@ -135,7 +111,9 @@ class StudyPlan:
         measure = Measure(**merged(dict(measure), {} if measure.metric else changes))
         run, source = self._training(keys, seed), None
         if measure.source is not None:  # from scratch, with none of the row's own method
-            kept: dict[str, Any] = {key: keys[key] for key in OF_THE_DATA if key in keys}
+            kept: dict[str, Any] = {
+                key: keys[key] for key in Config.about(Role.OF_DATA) if key in keys
+            }
             source = self._training(with_recipes(kept, measure.source), seed)
         measure = scaled_measure(measure, run.extent, choices.scale)
         if choices.limit and (measure.attack or measure.masking):
@@ -154,19 +132,23 @@ class StudyPlan:
         if data != named:
             self.replaced[named] = data
         extent, fingerprint = self._survey(data)
-        if config.eps is None and named in NAMED_DATA and config.norm == "linf":
-            config = config.but(eps=NAMED_DATA[named].usual["eps"])
+        if config.eps is None and named in NAMED_DATA:
+            config = config.but(eps=NAMED_DATA[named].usual["eps"].get(config.norm))
         config = scaled_config(config.but(data=data), extent, self.choices.scale)
         if config.eps is None:
             open_data(data).threat(None, config.norm)
         if self.choices.device != "auto":
             config = config.but(device=self.choices.device)
-        identity = config.model_dump(exclude_defaults=True, exclude=WITHOUT_EFFECT | {"parts"})
-        method = method_of(config, None).model_dump(mode="json")
+        identity = config.model_dump(
+            exclude_defaults=True, exclude={*Config.about(Role.NO_EFFECT), "parts"}
+        )
+        method = method_of(config).model_dump(mode="json")
         validation = self._survey(config.val)[1] if isinstance(config.val, str) else None
-        files = [self._file_hash(name) for name in (config.model, config.weights)]
+        files = [self._file_hash(name) for name in (config.model, config.weights, config.method)]
         digest = _hash(__version__, identity, method, fingerprint, validation, files)
-        words = re.sub(r"[^\w.-]+", "-", f"{Path(named).stem}-{config.method}")[:60].lstrip(".-")
+        words = re.sub(r"[^\w.-]+", "-", f"{Path(named).stem}-{short_name(config.method)}")[
+            :60
+        ].lstrip(".-")
         return Training(f"{words}-seed{seed}-{digest}", config, extent)
 
 
@@ -190,7 +172,7 @@ def _file_hash(name: str | None) -> str | None:
     elif place == "hf" and (folder := Path(str(name).removeprefix("hf:"))).is_dir():
         return _hash([file_digest(file) for file in sorted(folder.iterdir()) if file.is_file()])
     elif name and place and runs_code(name) and not path.is_file():
-        return Sources(place).digest()
+        return Sources(name).digest()
     return file_digest(path) if path.is_file() else None
 
 

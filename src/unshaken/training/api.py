@@ -7,60 +7,41 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
+from unshaken.config import Config
 from unshaken.distributed import World, join_world
 from unshaken.errors import InputError, require
 from unshaken.methods.method import Method
 from unshaken.progress import Display
-from unshaken.runs import Config, RunFolder, load
+from unshaken.runs import RunFolder, load
 from unshaken.runs.loading import built_in_model
 from unshaken.runtime import Runtime, isolated, reusing_memory
 from unshaken.runtime.hardware import on_this_machine
 from unshaken.runtime.memory import advising_on_memory
+from unshaken.settings import Role, with_keywords
 from unshaken.training.callbacks import Callback
 from unshaken.training.loop import Loop, Run
 from unshaken.training.output_folder import OutputFolder
 from unshaken.training.plan import Objects, Plan
 from unshaken.training.planning import make_plan
 from unshaken.training.summary import summary
+from unshaken.user_code import names_code
 
 
+@with_keywords(Config)
 def train(
     model: nn.Module | str | PathLike[str] | None = None,
     data: Any = "sample",
     *,
     method: str | Method = "fast",
-    eps: float | str | None = None,
-    norm: str = "linf",
-    epochs: int | None = None,
-    minutes: float | None = None,
-    batch_size: int | None = None,
-    micro_batch_size: int | None = None,
-    lr: float | None = None,
-    image_size: int | tuple[int, int] | None = None,
-    phases: Sequence[dict[str, Any]] | None = None,
-    augment: str | None = None,
-    activation: str | None = None,
-    weights: str | PathLike[str] | None = None,
-    mean: float | Sequence[float] | None = None,
-    std: float | Sequence[float] | None = None,
-    trust: bool = False,
-    limit: int | None = None,
     val: Any = None,
-    test: float | None = None,
-    select_on: str = "val",
-    seed: int = 0,
-    device: str | torch.device = "auto",
-    precision: str = "auto",
-    accelerate: str = "auto",
+    trust: bool = False,
     distributed: bool | None = None,
     out: str | PathLike[str] | None = None,
-    checkpoint_minutes: float = 5,
-    tensorboard: bool = False,
     callbacks: Callback | Sequence[Callback] = (),
     progress: bool = True,
+    **settings: Any,
 ) -> Run:
     """Train a copy of `model` to withstand changes of size `eps`.
 
@@ -70,55 +51,29 @@ def train(
     data. Nothing is written unless `out` names a folder.
     """
     names, objects = _sort(trust, model=model, data=data, val=val, method=method)
-    config = Config(
-        **names,
-        eps=eps,
-        norm=norm,
-        epochs=epochs,
-        minutes=minutes,
-        batch_size=batch_size,
-        micro_batch_size=micro_batch_size,
-        lr=lr,
-        image_size=image_size,
-        phases=phases,
-        augment=augment,
-        activation=activation,
-        weights=weights and fspath(weights),
-        mean=mean,
-        std=std,
-        limit=limit,
-        test=test,
-        select_on=select_on,
-        seed=seed,
-        device=str(device),
-        precision=precision,
-        accelerate=accelerate,
-        checkpoint_minutes=checkpoint_minutes,
-        tensorboard=tensorboard,
-    )
+    config = Config(**names, **Config.take(settings))
     output = None if out is None else OutputFolder(Path(out))
     return train_from(config, output, objects, join_world(distributed), progress, callbacks)
 
 
+@with_keywords(Config, role=Role.RESUMABLE)
 def resume(
     folder: str | PathLike[str],
     *,
     model: nn.Module | str | None = None,
     data: Any = None,
     val: Any = None,
-    method: Method | None = None,
+    method: Method | str | None = None,
     trust: bool = False,
-    micro_batch_size: int | None = None,
-    device: str | torch.device | None = None,
-    precision: str | None = None,
-    accelerate: str | None = None,
     distributed: bool | None = None,
     callbacks: Callback | Sequence[Callback] = (),
     progress: bool = True,
+    **settings: Any,
 ) -> Run:
     """Continue a run from its last checkpoint. A finished run is only opened.
 
-    Whatever the run took from Python objects or from code, pass again.
+    Whatever the run took from Python objects or from code, pass again. Settings that are left
+    out keep their saved values.
     """
     run, world = RunFolder(folder), join_world(distributed)
     config, info = run.config(), run.info()
@@ -126,18 +81,21 @@ def resume(
         return _finished(run, model, trust)
     if model is None:
         model = built_in_model(run, config)
+    if method is None and names_code(config.method):
+        raise InputError(
+            f"The method of {run.path} is {config.method}, and resuming a run never runs code that "
+            "it names. Pass the method again: method=... in Python, or --method FILE.py:CALLABLE."
+        )
     names, objects = _sort(trust, model=model, data=data, val=val, method=method)
-    if device:
-        world.device(device)  # one that is asked for must be there
-    place = str(device or config.device)
+    changes = Config.take(settings)
+    if "device" in changes:
+        world.device(changes["device"])  # one that is asked for must be there
+    place = str(changes.pop("device", config.device))
     if world.size > 1 and place.startswith("cuda"):
         place = f"cuda:{world.local_rank}"
-    names |= on_this_machine(place, config.precision)
-    names["precision"] = precision or names["precision"]
-    names["micro_batch_size"] = micro_batch_size or config.micro_batch_size
-    names["accelerate"] = accelerate or config.accelerate
+    request = Config(**dict(config) | on_this_machine(place, config.precision) | names | changes)
     output = OutputFolder(run.path, resuming=True)
-    return train_from(config.but(**names), output, objects, world, progress, callbacks)
+    return train_from(request, output, objects, world, progress, callbacks)
 
 
 def train_from(
@@ -149,7 +107,7 @@ def train_from(
     callbacks: Callback | Sequence[Callback] = (),
 ) -> Run:
     start, display = time.monotonic(), Display(progress and world.is_leader)
-    callbacks = _checked_watchers(config, output, callbacks)
+    callbacks = _checked_callbacks(config, output, callbacks)
     device, stored = world.device(config.device), None
     if output and output.resuming and RunFolder(output.path).state.exists():
         stored = RunFolder(output.path)
@@ -174,14 +132,14 @@ def _finished(run: RunFolder, model: nn.Module | str | None, trust: bool) -> Run
 def _agreed(plan: Plan) -> Plan:
     """Processes with different data or settings would train on, and silently go wrong."""
     hashes = plan.info.hashes
-    ours = plan.config.model_dump(exclude={"model", "weights", "data", "val"})
+    ours = plan.config.model_dump(exclude={*Config.about(Role.PATH)})
     views = plan.world.all_gather(ours | {"data": hashes["data"], "val": hashes["val"]})
     if differing := [key for key in views[0] if any(view[key] != views[0][key] for view in views)]:
         raise InputError(f"The processes differ in: {', '.join(differing)}. Give all the same.")
     return plan
 
 
-def _checked_watchers(
+def _checked_callbacks(
     config: Config, output: OutputFolder | None, callbacks: Callback | Sequence[Callback]
 ) -> Sequence[Callback]:
     if config.tensorboard:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from unshaken.config import Phase
 from unshaken.data import Images, Resize, as_floats
 from unshaken.data.augment import DRAWS, FROM_FILES, augmentation
 from unshaken.data.picture_files import Pictures
 from unshaken.distributed import SINGLE_PROCESS, Shard, World
-from unshaken.runs.config import Phase
 from unshaken.runtime import Runtime
 from unshaken.runtime.memory import spare_memory
 

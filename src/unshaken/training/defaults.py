@@ -1,44 +1,30 @@
-"""Settle the method and the network's name, from a config and what it leaves open."""
+"""What a run chooses where its config leaves the choice open."""
 
-from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from unshaken import models
-from unshaken.data import Source
-from unshaken.methods import presets
+from unshaken.config import Config
+from unshaken.data import Images, Source
+from unshaken.data.augment import AUGMENTATIONS, FROM_FILES, usual_augmentation
+from unshaken.data.mirroring import mirroring_is_safe
+from unshaken.errors import InputError, choose
 from unshaken.methods.method import Method
-from unshaken.runs import Config, RunFolder, is_run
+from unshaken.models.spec import in_catalogue
+from unshaken.runs import RunFolder, is_run
 from unshaken.runs.loading import built_in_model
-
-FLAT = ("epochs", "batch_size", "lr")  # settings of a method that a config holds at its top level
-
-
-def method_of(
-    config: Config, given: Method | None, adapt: Callable[[Method], Method] | None = None
-) -> Method:
-    """`adapt` gives other defaults, for whatever the user has not changed."""
-    flat = {key: value for key in FLAT if (value := getattr(config, key)) is not None}
-    parts = {str(key): value for key, value in config.parts.items()} if given is None else {}
-    if given is None and config.method not in presets.PRESETS and _spells_out(parts):
-        given = presets.method("at").but(name=config.method)
-    method = presets.method(given or config.method)
-    if adapt and (preset := presets.PRESETS.get(method.name)):
-        method = adapt(method).but(
-            **{key: value for key, value in method if value != getattr(preset, key)}
-        )
-    return method.but(**parts | flat)
+from unshaken.user_code import portable
 
 
-def saved_parts(method: Method) -> dict[str, Any]:
-    return method.model_dump(mode="json", exclude={"name", *FLAT})
+def from_names(config: Config, source: Source, from_scratch: bool) -> Config:
+    """What follows from the names of the model and the data, before either is read.
 
-
-def with_run_resolved(config: Config, source: Source) -> Config:
-    """A run folder as the model stands for its own network and its best weights."""
+    `from_scratch` is false for a run that resumes, or that is given a module.
+    """
     name = config.model
     if name and name not in models.ARCHITECTURES and is_run(name):
-        run = RunFolder(name)
+        run = RunFolder(name)  # it stands for its own network and its best weights
         origin, sides = run.config(), run.info().image_shape[1:]
         config = config.but(
             model=built_in_model(run, origin),
@@ -46,11 +32,46 @@ def with_run_resolved(config: Config, source: Source) -> Config:
             weights=config.weights or str(run.weights("best")),
             image_size=config.image_size or origin.image_size or (source.own_resize and sides),
         )
+    if from_scratch and not config.weights and in_catalogue(config.model or ""):
+        config = _with_usual_pipeline(config, source)
     return config.but(
         model=config.model and models.portable_name(config.model),
         weights=config.weights and str(Path(config.weights).expanduser().resolve()),
+        method=portable(config.method),
+        augment=_named_augmentation(config, source),
     )
 
 
-def _spells_out(parts: Mapping[str, Any]) -> bool:
-    return {"attack", "loss", "schedule"} <= parts.keys()
+def with_usual_model(
+    config: Config, shape: tuple[int, ...], device: torch.device, method: Method
+) -> Config:
+    usual = None if device.type == "cpu" or config.weights else method.gpu_activation
+    return config.but(
+        model=models.usual_model(shape, device), activation=config.activation or usual
+    )
+
+
+def augmentation(source: Source, images: Images, method: Method) -> str:
+    return usual_augmentation(
+        images.shape,
+        method.light_augmentation,
+        any(part.widens_augmentation for part in method.parts().values()),
+        lambda: source.usual.get("mirror") or mirroring_is_safe(images),
+    )
+
+
+def _named_augmentation(config: Config, source: Source) -> str | None:
+    if name := config.augment or source.usual.get("augment"):
+        choose("augmentation", name, AUGMENTATIONS)
+    if name == FROM_FILES and not source.own_resize:
+        raise InputError(f"{FROM_FILES} cuts from picture files. For arrays, use crop-flip.")
+    return name
+
+
+def _with_usual_pipeline(config: Config, source: Source) -> Config:
+    """What a named set prescribes for a network that is trained from scratch."""
+    usual = {key: source.usual.get(key) for key in ("mean", "std") if getattr(config, key) is None}
+    if config.phases is None and not config.image_size and "phases" in source.usual:
+        chosen = {"batch_size": None} if config.batch_size else {}
+        usual["phases"] = [phase | chosen for phase in source.usual["phases"]]
+    return config.but(**usual)

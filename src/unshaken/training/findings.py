@@ -1,19 +1,22 @@
 """What a user should know about how training went."""
 
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from unshaken.findings import Finding, finding
 from unshaken.methods.method import Method
 from unshaken.statistics import clearly_below
 from unshaken.training.plan import Plan
-from unshaken.training.validation import Best
+
+if TYPE_CHECKING:
+    from unshaken.training.best_epoch import Best
 
 LEAST_FALL = 0.15
 MANY_STEPS = 10  # an attack with this many is not fooled, so a gap to validation is overfitting
 
 
 def training_findings(
-    plan: Plan, epochs: int, best: Best, collapse: int | None, stopped_early: bool
+    plan: Plan, epochs: int, best: "Best", collapse: int | None, stopped_early: bool
 ) -> Iterator[Finding]:
     if plan.config.select_on == "test":
         yield finding(
@@ -61,7 +64,7 @@ def shows_collapse(row: Mapping[str, float], best_row: Mapping[str, float], plan
 
 
 def _can_be_fooled(method: Method) -> bool:
-    return getattr(method.attack, "steps", 1) < MANY_STEPS
+    return method.attack is not None and method.attack.gradient_steps() < MANY_STEPS
 
 
 def _against_collapse(method: Method) -> str:

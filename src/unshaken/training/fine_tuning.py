@@ -9,7 +9,6 @@ from torch.nn.modules.batchnorm import _NormBase
 from unshaken.data import Images, as_floats
 from unshaken.data.sampling import first_of_each_class
 from unshaken.methods.method import Method
-from unshaken.methods.parts import Consistency, CrossEntropy
 from unshaken.methods.parts.perturbation import perturbable
 from unshaken.runtime import Runtime, evaluation_mode
 from unshaken.runtime.hardware import at_least_two
@@ -21,20 +20,18 @@ LEAST_BATCHES = 12  # in an epoch, so that a few hundred photos give enough step
 # publishers. BatchNorm absorbs large steps, and a network without it needs smaller ones.
 RELATIVE_LR, RELATIVE_LR_WITHOUT_BATCH_NORM = 0.04, 0.01
 SGD_SHARE = 0.1
-# Staying near the clean output keeps more of what the network knows than fitting the attack does.
-FAST_LOSS = (CrossEntropy(view="clean"), Consistency(distance="kl", weight=3))
 HEAD_IMAGES, HEAD_BATCH = 1024, 16
 
 
 def adapted(method: Method, model: nn.Module, splits: Splits) -> Method:
     batch_size = 2 ** round(math.log2(max(16, len(splits.training) / LEAST_BATCHES)))
     chance = round(0.5 / math.sqrt(len(splits.validation)), 3)  # a standard error, at its largest
-    return method.but(
+    return method.with_defaults(
         lr=float(f"{_learning_rate(method, model):.1g}"),
         batch_size=min(method.batch_size, batch_size),
         warmup=WARMUP,
         guard=None,
-        loss=FAST_LOSS if method.name == "fast" else method.loss,
+        loss=method.fine_tuning_loss or method.loss,
         selection=method.selection.but(leeway=max(method.selection.leeway, chance)),
     )
 
@@ -71,7 +68,7 @@ def start_head(model: nn.Module, images: Images, runtime: Runtime, dtype: torch.
 
 
 def _learning_rate(method: Method, model: nn.Module) -> float:
-    if method.optimiser.kind == "sgd" or not (weights := perturbable(model)):
+    if not method.optimiser.adaptive or not (weights := perturbable(model)):
         return method.lr * SGD_SHARE
     size = float(torch.stack([w.detach().square().mean().sqrt() for w in weights]).median())
     normalised = any(isinstance(layer, _NormBase) for layer in model.modules())

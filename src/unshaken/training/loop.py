@@ -3,33 +3,34 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from unshaken.acceleration import accelerator as acceleration
+from unshaken.acceleration.accelerator import RECORDERS, Accelerator
+from unshaken.config import ResolvedConfig
 from unshaken.distributed.world import LostContactError
 from unshaken.errors import DivergedError, Interrupted, TrainingError
 from unshaken.findings import Finding
 from unshaken.methods.clock import Countdown
 from unshaken.models import parameter_type
 from unshaken.progress import Display, Tick, duration
-from unshaken.runs import Config, RunFolder, files
+from unshaken.runs import RunFolder
 from unshaken.runtime import reseed
 from unshaken.runtime.isolation import seed_for
 from unshaken.runtime.memory import advising_on_memory
 from unshaken.runtime.signals import Pending, deferring_signals
 from unshaken.training.batches import Batches, batch_sizes
+from unshaken.training.best_epoch import EpochSelector
 from unshaken.training.callbacks import Callback, Epoch, tensorboard
 from unshaken.training.checkpoints import Checkpointer, how_to_continue
+from unshaken.training.delivering import Delivery
 from unshaken.training.plan import Plan
 from unshaken.training.trainer import Trainer
-from unshaken.training.validation import Validator
 
-OVERFITTING_LINE = (
-    "Overfitting after epoch {}: the learning rate stays up, and weights are averaged."
-)
 EPOCH_LINE = (
     "epoch {epoch:3}  loss {loss:.3f}  validation {val_clean_accuracy:.1%} clean, "
     "at most {val_robust_accuracy:.1%} robust  {time}"
@@ -38,17 +39,22 @@ EPOCH_LINE = (
 
 @dataclass(frozen=True)
 class Run:
+    """What `train` and `resume` return."""
+
     model: nn.Module
     """The best epoch's weights, averaged if the method averages, in eval mode."""
     history: list[dict[str, float]]
     """One dict per epoch, the same as a row of metrics.csv."""
-    config: Config
+    config: ResolvedConfig
+    """Every setting, with the defaults that were chosen."""
     best_epoch: int
     findings: list[Finding]
     """What went wrong in training, if anything."""
     folder: Path | None
     acceleration: tuple[str, ...] = ()
     """Which of "folding", "compilation" and "graphs" this call's steps still used at its end."""
+    parts: dict[str, Any] = field(default_factory=dict)
+    """Your own parts by their names, as this call left them after its last step."""
 
 
 class Loop:
@@ -56,33 +62,35 @@ class Loop:
         self, plan: Plan, display: Display, start: float, callbacks: Sequence[Callback] = ()
     ) -> None:
         self.plan, self.world, self.display, self.callbacks = plan, plan.world, display, callbacks
-        runtime, dtype = plan.runtime, parameter_type(plan.model)
-        if self.world.size > 1:  # the user's own code may have initialised each copy differently
-            plan.model.load_state_dict(
-                self.world.on_leader(lambda: files.snapshot(plan.model.state_dict()))
-            )
-        self.batches = Batches(plan.training, runtime, dtype, str(plan.config.augment))
+        dtype, batches = parameter_type(plan.model), self._batches_at(0)
+        self.batches = Batches(plan.training, plan.runtime, dtype, plan.config.augment)
+        self._copy_from_leader([t for t in plan.model.state_dict().values() if torch.is_tensor(t)])
         self.trainer = Trainer(
             plan.model,
             plan.method,
             eps=plan.threat.eps,
             norm=plan.threat.norm,
-            batches=self._batches_at(0),
+            batches=batches,
             images=plan.index_size,
-            runtime=runtime,
+            runtime=plan.runtime,
             world=self.world,
+            clock=Countdown(batches, self.world) if plan.config.minutes else None,
+            say=display.say,
         )
-        if plan.config.minutes:
-            self.trainer.clock = Countdown(self._batches_at(0), self.world)
-        self.validator = Validator(plan, self.trainer.network)
-        self.record = Checkpointer(plan, self.trainer, start)
-        self.folder: RunFolder | None = None
+        self._copy_from_leader(self.trainer.part_parameters)
+        self.selector, self.delivery = EpochSelector(plan, self.trainer.context), Delivery(plan)
+        self.checkpoints: Checkpointer | None = None
+        self._start = self._saved_at = start  # by time.monotonic, as if the run had never paused
+        self._epoch_began = 0.0
+        """The share of the run that was done when this epoch began, which decides its phase."""
         self._acceleration: tuple[str, ...] = ()
-        self._pending, self._saved_at = Pending(), start
+        self._pending = Pending()
         self._charts: Callable[[dict[str, float]], None] = lambda _: None
 
     def run(self, folder: RunFolder | None) -> Run:
-        self.folder, clock = folder, self.trainer.clock
+        if folder:
+            self.checkpoints = Checkpointer(folder, self.trainer, self.selector, self.delivery)
+        clock = self.trainer.clock
         largest = self.plan.runtime.micro_batch_size or self.plan.local_batch_size
         advice = (
             f"Set micro_batch_size to {max(2, largest // 2)} or less, which keeps the batch size."
@@ -92,116 +100,107 @@ class Loop:
                 self._pending = stack.enter_context(deferring_signals(folder is not None))
                 self._begin(stack)
                 advance = stack.enter_context(self.display.task("Training", clock.progress))
-                while not clock.finished and not self.record.stopped_early:
+                while not clock.finished and not self.selector.stopped_early:
                     self._train_epoch(advance)
                     self._close_epoch()
-                if folder:
-                    self.record.finish(folder)
+                if self.checkpoints:
+                    self.checkpoints.finish()
                 self._heed_signals()
         except (TrainingError, OSError) as error:
             raise self._with_what_was_kept(error) from error.__cause__
         return self._result()
 
+    @property
+    def _seconds(self) -> float:
+        return round(time.monotonic() - self._start, 3)
+
+    @property
+    def _path(self) -> Path | None:
+        return self.checkpoints.folder.path if self.checkpoints else None
+
+    @torch.no_grad()
+    def _copy_from_leader(self, tensors: list[Tensor]) -> None:
+        """The user's own code may have initialised each process's copy differently."""
+        if self.world.size > 1:
+            values = self.world.on_leader(lambda: [tensor.detach().cpu() for tensor in tensors])
+            for tensor, value in zip(tensors, values, strict=True):
+                tensor.copy_(value)
+
     def _begin(self, stack: ExitStack) -> None:
-        clock, folder = self.trainer.clock, self.folder
-        done = self.record.restore(folder) if folder else None
-        if done is None:
+        clock, done = self.trainer.clock, 0.0
+        if self.checkpoints and (saved := self.checkpoints.restore()):
+            done, self._epoch_began = saved["progress"], saved["epoch_began"]
+            self._start -= saved["seconds"]
+            if clock.step:
+                self.display.say(f"Continuing from step {clock.batch} of epoch {clock.epoch + 1}.")
+        else:
             self._save(epoch_is_new=False)  # so that resuming never needs the starting weights
-        elif clock.step:
-            self.display.say(f"Continuing from step {clock.batch} of epoch {clock.epoch + 1}.")
-        if folder and self.plan.config.tensorboard and self.world.is_leader:
-            self._charts = stack.enter_context(tensorboard(folder.path, self.record.history))
+        if self._path and self.plan.config.tensorboard and self.world.is_leader:
+            self._charts = stack.enter_context(tensorboard(self._path, self.trainer.history))
         self._accelerate(stack)
         if isinstance(clock, Countdown):
-            end = self.record.start + 60 * (self.plan.config.minutes or 0)
-            clock.run_until(end - self.validator.seconds(self.trainer.network), done or 0.0)
+            end = self._start + 60 * (self.plan.config.minutes or 0)
+            clock.run_until(end - self.selector.validator.seconds(self.trainer.context), done)
 
     def _accelerate(self, stack: ExitStack) -> None:
         config, runtime, clock = self.plan.config, self.plan.runtime, self.trainer.clock
-        wanted = config.accelerate != "never" and runtime.device.type in acceleration.RECORDERS
-        if wanted and not runtime.micro_batch_size and not clock.finished:
-            phase = self.plan.phase(self.record.epoch_began)
-            batch = next(self.batches.shuffled(config.seed, phase, self.world))
-            seconds = config.minutes and 60 * config.minutes - self.record.seconds
-            accelerator = acceleration.Accelerator(self.trainer, self.display)
-            accelerator.prepare(batch, config.accelerate == "compile", seconds)
-            stack.callback(self._release, accelerator)
-            self.world.all_gather(None)  # some may compile for longer than a step may wait
-
-    def _release(self, accelerator: acceleration.Accelerator) -> None:
-        """Which frees its graphs."""
-        self._acceleration, self.trainer.accelerator = accelerator.in_use, None
+        wanted = config.accelerate != "never" and runtime.device.type in RECORDERS
+        if not wanted or runtime.micro_batch_size or clock.finished:
+            return
+        batch = next(
+            self.batches.shuffled(config.seed, self.plan.phase(self._epoch_began), self.world)
+        )
+        seconds = config.minutes and 60 * config.minutes - self._seconds
+        accelerator = Accelerator(self.trainer, self.display)
+        accelerator.prepare(batch, config.accelerate == "compile", seconds)
+        stack.callback(accelerator.release)
+        stack.callback(lambda: setattr(self, "_acceleration", accelerator.in_use))
+        self.world.all_gather(None)  # some may compile for longer than a step may wait
 
     def _batches_at(self, position: float) -> int:
         size = self.plan.phase(position).batch_size or 1
         return len(batch_sizes(len(self.plan.training), size))
 
     def _train_epoch(self, advance: Tick) -> None:
-        clock, seed, record = self.trainer.clock, self.plan.config.seed, self.record
+        trainer, clock, seed = self.trainer, self.trainer.clock, self.plan.config.seed
+        device, rank = self.plan.runtime.device, self.world.rank
         if clock.batch == 0:
-            record.epoch_began = clock.progress
+            self._epoch_began = clock.progress
             clock.rebatch(self._batches_at(clock.progress))
-            self._guard_against_overfitting()
-        overfitting = self.trainer.overfitting is not None
-        order, phase = seed_for(seed, "order", clock.epoch), self.plan.phase(record.epoch_began)
-        for batch in self.batches.shuffled(order, phase, self.world, clock.batch, overfitting):
-            reseed(seed_for(seed, clock.step, self.world.rank), self.plan.runtime.device)
-            self.trainer.step(*batch)
+            reseed(seed_for(seed, "epoch", clock.epoch), device)
+            trainer.begin_epoch()
+        order, phase = seed_for(seed, "order", clock.epoch), self.plan.phase(self._epoch_began)
+        wide = trainer.context.wide_augmentation
+        for batch in self.batches.shuffled(order, phase, self.world, clock.batch, wide):
+            reseed(seed_for(seed, clock.step, rank), device)
+            trainer.step(*batch)
             advance(clock.progress)
             if clock.finished or clock.batch == 0:
                 return
-            if self.folder:
+            if self.checkpoints:
                 self._pause_if_due()
 
-    def _guard_against_overfitting(self) -> None:
-        self.trainer.guard_against_overfitting(self.record.history)
-        if (onset := self.trainer.overfitting) and onset.epochs_done == self.trainer.clock.epoch:
-            self.display.say(OVERFITTING_LINE.format(onset.epochs_done))
-
     def _close_epoch(self) -> None:
-        record, figures = self.record, self.trainer.history[-1]
-        selection = self.plan.method.selection
-        if self.trainer.overfitting:  # a later epoch is no longer likely to be the better one
-            selection = selection.but(leeway=0)
-        epoch = int(figures["epoch"])
-        row: dict[str, float] = {"epoch": epoch}
-        if selection.stop_on_drop is not None:
-            probe = self.world.on_leader(lambda: self.validator.probe(self.trainer.network))
-            row["probe_robust_accuracy"] = probe
-            before = record.history[-1]["probe_robust_accuracy"] if record.history else 0
-            if before - probe > selection.stop_on_drop:
-                record.stopped_early = True  # the previous epoch stays the last one
-                return
-        for live, network in record.networks.items():
-            if live and not self.plan.method.averaging:  # the guard's average alone is validated
-                record.best[live].accompany(record.best[False], epoch, network)
-                record.temperatures[live] = record.temperatures[False]
-                continue
-            score = self.validator(network)
-            record.best[live].consider(epoch, score, network, selection)
-            record.temperatures[live] = score.temperature
-            prefix = "live_val" if live else "val"
-            row[f"{prefix}_clean_accuracy"] = score.clean
-            row[f"{prefix}_robust_accuracy"] = score.robust
-        if self.plan.method.calibrates:
-            row["temperature"] = record.temperatures[False]
-        record.add(row := row | figures | {"seconds": record.seconds})
+        if (row := self.selector.validate()) is None:
+            return
+        row["seconds"] = self._seconds
         self._save(epoch_is_new=True)
-        self.display.say(EPOCH_LINE.format(**row, time=duration(row["seconds"])))
+        self.display.say(EPOCH_LINE.format_map(row | {"time": duration(row["seconds"])}))
         self.world.on_leader(lambda: self._announce(row))
         self._heed_signals()
 
     def _announce(self, row: dict[str, float]) -> None:
         self._charts(row)
         for callback in self.callbacks:
-            weights, record = self.trainer.delivered.module.state_dict(), self.record
-            found = record.info(finished=False).found
-            latest = record.delivery.model(weights, record.temperatures[False], found)
-            callback(Epoch(dict(row), latest, self.folder.path if self.folder else None))
+            weights = self.trainer.context.delivered.module.state_dict()
+            found = self.selector.info(finished=False).found
+            latest = self.delivery.model(weights, self.selector.temperatures[False], found)
+            callback(Epoch(dict(row), latest, self._path))
 
     def _save(self, epoch_is_new: bool) -> None:
-        if self.folder:
-            self.record.save(self.folder, epoch_is_new)
+        if self.checkpoints:
+            position = {"progress": self.trainer.clock.progress, "epoch_began": self._epoch_began}
+            self.checkpoints.save(position | {"seconds": self._seconds}, epoch_is_new)
             self._saved_at = time.monotonic()
 
     def _pause_if_due(self) -> None:
@@ -223,24 +222,24 @@ class Loop:
         return Interrupted(f"Stopped, and saved. {self._way_on()}", int(signal))
 
     def _way_on(self) -> str:
-        assert self.folder is not None
-        return how_to_continue(self.folder.path, self.plan.config, self.world)
+        assert self._path is not None
+        return how_to_continue(self._path, self.plan.config, self.world)
 
     def _result(self, finished: bool = True) -> Run:
-        best, findings = self.record.best[False], self.record.info(finished).found
-        model = self.record.delivery.model(best.weights or {}, best.temperature, findings)
-        model = model.to(self.plan.home)
-        path = self.folder.path if self.folder else None
-        history, config = self.record.history, self.plan.config
-        return Run(model, history, config, best.epoch, findings, path, self._acceleration)
+        plan, best, found = self.plan, self.selector.best[False], self.selector.info(finished).found
+        model = self.delivery.model(best.weights or {}, best.temperature, found).to(plan.home)
+        history, parts = self.trainer.history, dict(plan.method.user_code())
+        return Run(
+            model, history, plan.config, best.epoch, found, self._path, self._acceleration, parts
+        )
 
     def _with_what_was_kept(self, error: Exception) -> TrainingError:
-        epochs = len(self.record.history)
+        epochs = len(self.trainer.history)
         run = self._result(finished=False) if epochs else None
-        if self.folder and not isinstance(error, DivergedError):
+        if self._path and not isinstance(error, DivergedError):
             kind = LostContactError if isinstance(error, LostContactError) else TrainingError
             return kind(f"{error} The last checkpoint is intact. {self._way_on()}", run)
-        where = self.folder.path if self.folder else "this error's `run`"
+        where = self._path or "this error's `run`"
         kept = f"The run up to epoch {epochs} is kept in {where}."
         kind = DivergedError if isinstance(error, DivergedError) else TrainingError
         return kind(f"{error} {kept if epochs else 'No epoch had finished.'}", run)

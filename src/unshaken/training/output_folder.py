@@ -4,21 +4,18 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 
+from unshaken.config import Config
 from unshaken.errors import InputError
-from unshaken.methods.method import Method
-from unshaken.runs import Config, RunFolder, files
+from unshaken.runs import RunFolder, files
+from unshaken.runs.config_file import as_yaml
 from unshaken.runs.folder import CONFIG, INFO, SEEN, SPLITS
-from unshaken.training.defaults import saved_parts
+from unshaken.settings import Role
+from unshaken.training.method_choice import saved_method, saved_parts
 from unshaken.training.plan import Plan
-
-# The data may have moved, and the machine may be another. Hashes show what matters.
-FREE_TO_CHANGE = {
-    *("format", "data", "device", "precision", "accelerate"),
-    *("micro_batch_size", "checkpoint_minutes", "tensorboard"),
-}
 
 
 @dataclass(frozen=True)
@@ -33,16 +30,15 @@ class OutputFolder:
 
     @contextmanager
     def held(self, plan: Plan) -> Iterator[RunFolder]:
+        advice = "Restore that to resume it." if self.resuming else "Choose another output folder."
         with ExitStack() as stack:
             for number in count(1):
                 run = RunFolder(f"{self.path}-{number}" if number > 1 else self.path)
                 try:
-                    self._check(run, plan)  # first, so that a refusal leaves not even a lock behind
-                    stack.enter_context(files.claimed(run.path))
-                    self._check(run, plan)
+                    objection = partial(self._objection, run, plan)
+                    stack.enter_context(files.claimed(run.path, objection, advice))
                     break
                 except InputError:
-                    stack.close()
                     if not (self.numbered and run.path.exists()):
                         raise
             if not (run.path / CONFIG).exists() or not (run.state.exists() or run.info().finished):
@@ -50,34 +46,30 @@ class OutputFolder:
             if not run.info().finished:
                 files.write_tree(run.path / SPLITS, plan.splits.rows)
                 run.write_seen(plan.provenance)
-                files.write(run.path / CONFIG, plan.config.as_yaml())
+                files.write(run.path / CONFIG, as_yaml(plan.config))
             yield run
 
-    def _check(self, run: RunFolder, plan: Plan) -> None:
-        def refuse(reason: str) -> InputError:
-            advice = (
-                "Restore that to resume it." if self.resuming else "Choose another output folder."
-            )
-            return InputError(f"{run.path} {reason} {advice}")
-
-        contents = files.contents(run.path)
-        if not contents or (contents <= {INFO, SEEN, SPLITS} and _has_info(run)):
-            return
+    def _objection(self, run: RunFolder, plan: Plan, contents: set[str]) -> str | None:
+        if contents <= {INFO, SEEN, SPLITS} and _has_info(run):  # it was killed as it began
+            return None
         if not {CONFIG, INFO} <= contents:
-            raise refuse("already exists and is not empty.")
+            return files.NOT_EMPTY
         changed = self._differences(run, plan)
         done = self.last_file is None or self.last_file in contents
         if run.info().finished and (changed or (done and not restarted())):
-            raise refuse("already holds a finished run, which is never overwritten.")
-        if changed:
-            raise refuse(f"holds an unfinished run that differs in: {', '.join(changed)}.")
+            return "already holds a finished run, which is never overwritten."
+        return (
+            f"holds an unfinished run that differs in: {', '.join(changed)}." if changed else None
+        )
 
     def _differences(self, run: RunFolder, plan: Plan) -> list[str]:
+        """The data may have moved, and the machine may be another, so hashes show what matters."""
+        stored, config = run.info(), run.config()
+        config = config.but(parts=saved_parts(saved_method(config)))  # with any newer defaults
         saved, wanted = (
-            config.model_dump(mode="json", exclude=FREE_TO_CHANGE)
-            for config in (_up_to_date(run.config()), plan.config)
+            each.model_dump(mode="json", exclude={*Config.about(Role.RESUMABLE)})
+            for each in (config, plan.config)
         )
-        stored = run.info()
         hashes = {k: v for k, v in plan.info.hashes.items() if not (self.resuming and k == "model")}
         changed = [key for key in wanted if wanted[key] != saved[key]]
         changed = changed or [
@@ -97,9 +89,3 @@ def _has_info(run: RunFolder) -> bool:
     with suppress(InputError):
         return bool(run.info())
     return False
-
-
-def _up_to_date(config: Config) -> Config:
-    """With the defaults of any settings of a method that are newer than the config."""
-    method = Method(**config.parts, lr=1, epochs=1, batch_size=1)
-    return config.but(parts=saved_parts(method))

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from unshaken.config import FROM_PYTHON, Phase, ResolvedConfig
 from unshaken.data import Images
 from unshaken.distributed import World
 from unshaken.methods.method import Method
 from unshaken.models import Provenance, runs_code
-from unshaken.runs import Config, RunInfo
-from unshaken.runs.config import FROM_PYTHON, Phase
+from unshaken.runs import RunInfo
 from unshaken.runtime import Runtime
-from unshaken.threat import Threat
+from unshaken.threats import Threat
 from unshaken.training.splits import Splits
 
 
@@ -38,7 +38,7 @@ class Objects:
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config
+    config: ResolvedConfig
     info: RunInfo
     method: Method
     threat: Threat
@@ -66,7 +66,7 @@ class Plan:
     @property
     def has_own_network(self) -> bool:
         """Whether its code may change between one call and the next."""
-        return self.config.model == FROM_PYTHON or runs_code(str(self.config.model))
+        return self.config.model == FROM_PYTHON or runs_code(self.config.model)
 
     @property
     def local_batch_size(self) -> int:

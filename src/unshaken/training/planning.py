@@ -2,33 +2,27 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from unshaken import models
-from unshaken.data import Images, Resize, Source, as_floats, open_data, read_files
-from unshaken.data.augment import AUGMENTATIONS, FROM_FILES, usual_augmentation
-from unshaken.data.labels import relabelled
-from unshaken.data.mirroring import mirroring_is_safe
+from unshaken.config import FORMAT, FROM_PYTHON, Config, ResolvedConfig
+from unshaken.data import Resize, as_floats, open_data, read_files
 from unshaken.distributed import World
-from unshaken.errors import InputError, choose
-from unshaken.methods.method import Method
+from unshaken.errors import InputError
 from unshaken.models import ModelSpec, Preprocessing, Provenance, hubs
-from unshaken.models.class_order import better_fit, in_text_order
-from unshaken.models.spec import in_catalogue, is_pretrained
+from unshaken.models.class_order import numbered_for_head
 from unshaken.progress import Display
-from unshaken.runs import Config, RunFolder, RunInfo
-from unshaken.runs.config import FORMAT, FROM_PYTHON
+from unshaken.runs import RunFolder, RunInfo
 from unshaken.runs.folder import run_of, versions
 from unshaken.runtime import Runtime, duplicate, evaluation_mode
-from unshaken.runtime.hardware import at_least_two
 from unshaken.runtime.memory import activation_bytes, host_memory, largest_activation, memory_in_use
-from unshaken.training import fine_tuning
-from unshaken.training.defaults import method_of, saved_parts, with_run_resolved
+from unshaken.training import defaults, fine_tuning
+from unshaken.training.method_choice import display_name, saved_parts, starting_method, with_changes
 from unshaken.training.plan import Objects, Plan
 from unshaken.training.splits import Splits, split
+from unshaken.user_code import Sources, names_code
 
 # Beside a pass's activations, in a step: the attack's points, bounds and gradients; the weights'
 # gradients, moments, averages and checkpoints; and the optimisers' code and the kernels' caches.
@@ -44,26 +38,23 @@ def make_plan(
     resumed: RunFolder | None = None,
 ) -> Plan:
     """`resumed` is a run that has a checkpoint, which makes starting weights needless."""
-    stored = resumed.info() if resumed else None
+    stored, method_is_given = resumed.info() if resumed else None, objects.method is not None
     _check_objects_are_given(config, objects)
-    requested = method_of(config, objects.method)
+    base = starting_method(config, objects.method)
+    method = with_changes(base, config, method_is_given)
     source = open_data(config.data if objects.data is None else objects.data)
     threat = source.threat(config.eps, config.norm)
-    config = _completed(config, objects, source, fresh=stored is None)
+    config = config if objects.model is None else config.but(model=None)
+    config = defaults.from_names(config, source, not stored and objects.model is None)
 
     # The model says how it wants its images, and the images say which head it needs.
     spec = _spec(config, objects, stored)
-    preprocessing = (
-        stored.preprocessing if stored else spec.preprocessing if spec else Preprocessing()
-    )
-    source = preprocessing.applied_to(source, config.image_size, spec.channels if spec else None)
+    wanted = stored.preprocessing if stored else spec.preprocessing if spec else Preprocessing()
+    source = wanted.applied_to(source, config.image_size, spec.channels if spec else None)
     images = source.training()
     threat.check(images.shape)
-    if spec and spec.keeps_head and preprocessing.class_names:
-        images = _numbered_as_the_head(images, preprocessing.class_names)
-    elif spec and spec.keeps_head:
-        images = _in_the_heads_order(images, spec, device)
-    config = config.but(augment=_named_augmentation(config, source))
+    if spec and spec.keeps_head:
+        images = numbered_for_head(images, spec, wanted.class_names, device)
     splits = split(
         source,
         images,
@@ -71,146 +62,63 @@ def make_plan(
         objects.val,
         partial(read_files, display=display, world=world),
         needs_test=objects.verdict_follows and not stored,
-        most_validated=requested.selection.images,
+        most_validated=method.selection.images,
         resumed=resumed,
     )
-    if not config.augment:
-        usual = partial(_usual_augmentation, config, source, splits.training, requested)
-        config = config.but(augment=world.on_leader(usual))
     if spec is None:
-        config = _with_usual_model(config, images.shape, device, requested.name)
+        config = defaults.with_usual_model(config, images.shape, device, method)
         spec = _spec(config, objects, stored)
     assert spec is not None
     model, example, classes = _checked_model(spec, splits, device)
 
-    pretrained = is_pretrained(config.model or "", config.weights)
-    adapt = partial(fine_tuning.adapted, model=model, splits=splits)
-    method = method_of(config, objects.method, adapt if pretrained else None)
+    if pretrained := models.is_pretrained(config.model or "", config.weights):
+        method = with_changes(fine_tuning.adapted(base, model, splits), config, method_is_given)
+    hashes = splits.hashes() | {"model": models.digest(model)}
+    if is_code := names_code(config.method):
+        hashes |= {} if method_is_given else {"method": Sources(config.method).code_digest()}
     info = RunInfo(
         image_shape=images.shape,
         classes=classes,
         class_names=images.class_names,
         sizes={"train": len(splits.training), "val": len(splits.validation)},
-        hashes=splits.hashes() | {"model": models.digest(model)},
+        hashes=hashes,
         versions=versions(),
         resize=source.resize,
         bgr=spec.scaling.bgr,
         blueprint=stored.blueprint if stored else spec.card.blueprint if spec.from_hub else None,
+        method=display_name(method),
     )
     runtime = Runtime.tuned(model, example, config.precision)
     runtime = replace(runtime, micro_batch_size=config.micro_batch_size)
-    config = config.but(
-        **_of_model(config, spec),
-        **_of_method(config, method),
-        format=FORMAT,
-        data=source.name or FROM_PYTHON,
-        image_size=source.resize and source.resize.size,
+    usual_augmentation = partial(defaults.augmentation, source, splits.training, method)
+    chosen = {
+        "format": FORMAT,
+        "model": config.model or FROM_PYTHON,
+        "activation": spec.usual_activation,
+        **spec.scaling.model_dump(exclude={"bgr"}),
+        "data": source.name or FROM_PYTHON,
+        "image_size": source.resize and source.resize.size,
         **splits.settings,
-        eps=threat.eps,
-        norm=threat.norm,
-        device=str(device) if world.size == 1 else device.type,
-        precision=runtime.precision,
-    )
+        "augment": config.augment or world.on_leader(usual_augmentation),
+        "eps": threat.eps,
+        "norm": threat.norm,
+        "method": config.method if is_code else method.name,
+        "epochs": None if config.minutes else method.epochs,
+        "batch_size": method.batch_size,
+        "lr": method.lr,
+        "parts": saved_parts(method),
+        "device": str(device) if world.size == 1 else device.type,
+        "precision": runtime.precision,
+    }
+    resolved = ResolvedConfig(**dict(config) | chosen)
     provenance = _provenance(config, splits, resumed or run_of(config.weights) or spec)
     plan = Plan(
-        config, info, method, threat, model, runtime, world, splits, provenance, objects.home
+        resolved, info, method, threat, model, runtime, world, splits, provenance, objects.home
     )
     _check_sizes(plan, example)
     if pretrained and not stored:
         fine_tuning.start_head(model, splits.training, runtime, example.dtype)
     return plan
-
-
-def _completed(config: Config, objects: Objects, source: Source, fresh: bool) -> Config:
-    """With what follows from the names alone."""
-    if objects.model is not None:
-        return with_run_resolved(config.but(model=None), source)
-    config = with_run_resolved(config, source)
-    from_scratch = fresh and not config.weights and in_catalogue(config.model or "")
-    return _with_usual_pipeline(config, source) if from_scratch else config
-
-
-def _with_usual_model(
-    config: Config, shape: tuple[int, ...], device: torch.device, method: str
-) -> Config:
-    """SiLU pays in the long runs that a GPU allows. Published methods keep their papers' ReLU."""
-    smooth = method == "fast" and device.type != "cpu" and not config.weights
-    activation = config.activation or ("silu" if smooth else None)
-    return config.but(model=models.usual_model(shape, device), activation=activation)
-
-
-def _named_augmentation(config: Config, source: Source) -> str | None:
-    if name := config.augment or source.usual.get("augment"):
-        choose("augmentation", name, AUGMENTATIONS)
-    if name == FROM_FILES and not source.own_resize:
-        raise InputError(f"{FROM_FILES} cuts from picture files. For arrays, use crop-flip.")
-    return name
-
-
-def _usual_augmentation(config: Config, source: Source, images: Images, method: Method) -> str:
-    widens = bool(method.guard) and not is_pretrained(config.model or "", config.weights)
-    return usual_augmentation(
-        images.shape,
-        method.light_augmentation,
-        widens,
-        lambda: source.usual.get("mirror") or mirroring_is_safe(images),
-    )
-
-
-def _provenance(config: Config, splits: Splits, start: RunFolder | ModelSpec) -> Provenance:
-    earlier = start.provenance() if isinstance(start, RunFolder) else start.provenance
-    seen = [splits.training.fingerprints()]
-    if config.select_on == "val":  # otherwise its verdict is labelled anyway
-        seen.append(splits.validation.fingerprints())
-    return earlier.with_findings(()).having_seen(*seen)
-
-
-def _in_the_heads_order(images: Images, spec: ModelSpec, device: torch.device) -> Images:
-    """A user's trained network may count numbered classes as torchvision does: 0, 1, 10."""
-    classes = len(images.class_names or ())
-    if (other := in_text_order(images, classes)) is None:
-        return images
-    model = spec.for_training(images.shape, classes)
-    dtype = models.parameter_type(model)
-
-    def predict(pixels: Tensor) -> Tensor:
-        batch = as_floats(pixels, dtype).to(device)
-        models.count_classes(model.to(device, dtype), batch[:2])
-        with evaluation_mode(model), torch.no_grad():
-            return Runtime(device).forward(model, at_least_two(batch))[: len(batch)].argmax(1)
-
-    return better_fit(predict, images, other) or images
-
-
-def _checked_model(
-    spec: ModelSpec, splits: Splits, device: torch.device
-) -> tuple[nn.Module, Tensor, int]:
-    """The model on the device, two images that it takes, and its number of classes."""
-    images = splits.everything
-    model = spec.for_training(
-        images.shape, len(images.class_names or ()) or int(images.labels.max()) + 1
-    )
-    dtype = models.parameter_type(model)
-    example = as_floats(splits.training.read(slice(2)), dtype).to(device)
-    classes = models.count_classes(model.to(device, dtype), example)
-    models.check_attackable(model, example)
-    splits.check(classes)
-    return model, example, classes
-
-
-def _of_model(config: Config, spec: ModelSpec) -> dict[str, Any]:
-    name, scaling = config.model or FROM_PYTHON, spec.scaling.model_dump(exclude={"bgr"})
-    return {"model": name, "activation": spec.usual_activation, **scaling}
-
-
-def _of_method(config: Config, method: Method) -> dict[str, Any]:
-    return {
-        "method": method.name,
-        "epochs": None if config.minutes else method.epochs,
-        "batch_size": method.batch_size,
-        "lr": method.lr,
-        "parts": saved_parts(method),
-    }
 
 
 def _spec(config: Config, objects: Objects, stored: RunInfo | None) -> ModelSpec | None:
@@ -231,20 +139,28 @@ def _spec(config: Config, objects: Objects, stored: RunInfo | None) -> ModelSpec
     )
 
 
-def _numbered_as_the_head(images: Images, names: tuple[str, ...]) -> Images:
-    """Some of a model's own classes keep their outputs. Other classes take them over in order."""
-    if not images.class_names or not set(images.class_names) <= set(names):
-        return images
-    return relabelled(images, {name: number for number, name in enumerate(names)}, names)
+def _checked_model(
+    spec: ModelSpec, splits: Splits, device: torch.device
+) -> tuple[nn.Module, Tensor, int]:
+    """The model on the device, two images that it takes, and its number of classes."""
+    images = splits.everything
+    model = spec.for_training(
+        images.shape, len(images.class_names or ()) or int(images.labels.max()) + 1
+    )
+    dtype = models.parameter_type(model)
+    example = as_floats(splits.training.read(slice(2)), dtype).to(device)
+    classes = models.count_classes(model.to(device, dtype), example)
+    models.check_attackable(model, example)
+    splits.check(classes)
+    return model, example, classes
 
 
-def _with_usual_pipeline(config: Config, source: Source) -> Config:
-    """What a named set prescribes for a network that is trained from scratch."""
-    usual = {key: source.usual.get(key) for key in ("mean", "std") if getattr(config, key) is None}
-    if config.phases is None and not config.image_size and "phases" in source.usual:
-        chosen = {"batch_size": None} if config.batch_size else {}
-        usual["phases"] = [phase | chosen for phase in source.usual["phases"]]
-    return config.but(**usual)
+def _provenance(config: Config, splits: Splits, start: RunFolder | ModelSpec) -> Provenance:
+    earlier = start.provenance() if isinstance(start, RunFolder) else start.provenance
+    seen = [splits.training.fingerprints()]
+    if config.select_on == "val":  # otherwise its verdict is labelled anyway
+        seen.append(splits.validation.fingerprints())
+    return earlier.with_findings(()).having_seen(*seen)
 
 
 def _check_objects_are_given(config: Config, objects: Objects) -> None:
@@ -267,7 +183,7 @@ def _check_sizes(plan: Plan, example: Tensor) -> None:
 
 
 def _check_memory(plan: Plan, example: Tensor, batch_size: int) -> None:
-    """The factors are fitted to the peaks that benchmarks/memory.py measures."""
+    """The factors are fitted to the measured peaks of convolutional networks and a ViT."""
 
     def forward(images: Tensor) -> Tensor:
         return plan.runtime.forward(plan.model, plan.runtime.place(images))

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unshaken.config import FROM_PYTHON, Config
 from unshaken.data import Images, Source, open_data
 from unshaken.data.augment import FROM_FILES
 from unshaken.data.labels import numbered_like
 from unshaken.data.sampling import distinct, first_of_each_class
 from unshaken.errors import InputError
-from unshaken.runs import Config, RunFolder
-from unshaken.runs.config import FROM_PYTHON
+from unshaken.runs import RunFolder
 from unshaken.runs.folder import preprocessing_of
 
 TEST_SHARE = 0.1  # held out for the verdict when the data has no test split

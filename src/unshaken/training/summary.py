@@ -25,10 +25,10 @@ def summary(plan: Plan) -> str:
         ],
         "threat": [plan.threat, method.warmup and f"reached after {method.warmup:.0%} of the run"],
         "method": [
-            f"{config.method}: {length}",
+            f"{info.method}: {length}",
             f"batch size {config.batch_size}",
             config.phases and f"{len(config.phases)} phases with their own sizes",
-            f"{method.optimiser.kind} at lr {config.lr:g}",
+            f"{config.parts['optimiser']['kind']} at lr {config.lr:g}",
             f"seed {config.seed}",
         ],
         "device": [

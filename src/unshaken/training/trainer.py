@@ -1,44 +1,32 @@
 """One training step of any method. `train` drives this, and so can your own loop."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import NamedTuple, cast
+from contextlib import ExitStack, contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from unshaken.data.arrays import read_pixels
 from unshaken.distributed import SINGLE_PROCESS, Shard, World
-from unshaken.errors import DivergedError
+from unshaken.errors import DivergedError, InputError
 from unshaken.methods import presets
 from unshaken.methods.clock import Clock
 from unshaken.methods.diagnostics import Diagnostics
+from unshaken.methods.hooks import Context, History, State
 from unshaken.methods.method import Method
-from unshaken.methods.parts import Cyclic, TwoStep, watchdog
-from unshaken.methods.parts.averaging import Average, Averaging
-from unshaken.methods.parts.guard import History, Onset
-from unshaken.methods.parts.optimisers import set_rates
-from unshaken.methods.parts.perturbation import perturbable
+from unshaken.methods.parts.optimisers import load_moments, moments, set_rates
 from unshaken.methods.step import Step
 from unshaken.runtime import Network, Runtime
-from unshaken.threat import Threat
-from unshaken.training.attacker import Attacker
-from unshaken.training.checks import check_batch, check_setup
+from unshaken.runtime.features import find_layer
+from unshaken.threats import Threat
 
 # Reading the loss makes the host wait for the device, so look for divergence only this often.
 STEPS_BETWEEN_CHECKS = 100
 
 
-class Descent(NamedTuple):
-    """What a step leaves on the device."""
-
-    loss: Tensor
-    figures: Diagnostics
-    shortfall: Tensor | None
-    """Of the attack, if the watchdog has audited it."""
-
-
 class Trainer:
-    """Trains `model` in place, one batch at a time.
+    """Trains `model`, and any parts of your own, in place, one batch at a time.
 
     `batches` is the number of steps in an epoch. `images`, the size of the training set, is needed
     only by methods that keep a table per image.
@@ -56,42 +44,36 @@ class Trainer:
         images: int = 0,
         runtime: Runtime | None = None,
         world: World = SINGLE_PROCESS,
+        clock: Clock | None = None,
+        say: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.method = method = presets.method(method, **({"epochs": epochs} if epochs else {}))
         threat = Threat.parse(eps, norm)
         self.threat = Threat(threat.eps * method.overshoot, threat.norm)
-        check_setup(model, method, batches, images)
-        self.world = world
-        self.clock = Clock(method.epochs, batches)
+        _check_setup(model, method, batches)
+        self.world, self.clock = world, clock or Clock(method.epochs, batches)
         self.network = Network(model, runtime or Runtime(next(model.parameters()).device))
-        self.optimiser = method.optimiser.build(self.network, method.lr)
+        self.context = Context(method, self.network, self.clock, world, images, say)
+        built = {place: part.build(self.context) for place, part in method.parts().items()}
+        self.hooks = {place: hook for place, hook in built.items() if hook is not None}
+        owned = {*model.parameters()}
+        extra = [p for hook in self.hooks.values() for p in hook.parameters() if p not in owned]
+        self.part_parameters: list[Tensor] = [*dict.fromkeys(extra)]
+        """Those of your own parts. An optimiser of your own must train them too."""
+        self.optimiser = method.optimiser.build(self.network, self.part_parameters, method.lr)
+        self.context.optimiser = self.optimiser
         self.diagnostics = Diagnostics()
-        self.history: list[dict[str, float]] = []
-        """The diagnostics of each finished epoch."""
-        self.averages: dict[str, Average] = {}
-        if method.averaging:
-            self.averages["delivered-average"] = Average(self.network, method.averaging.decay)
-        if isinstance(method.attack, TwoStep) and method.attack.first_on == "own-average":
-            self.averages["own-average"] = Average(self.network, method.attack.decay)
-        self.overfitting: Onset | None = None
-        guide = self.averages.get(getattr(method.attack, "first_on", "live"))
-        self.attacker = Attacker(method, self.network, guide.network if guide else None, images)
-        self.tables, self.watch = self.attacker.tables, self.attacker.watch
-        self._weights = perturbable(model)
-        self._views = method.views
-        self._lr = method.lr
-        self.accelerator: Callable[..., Descent] | None = None
-        """Runs in place of `descend`."""
-
-    @property
-    def delivered(self) -> Network:
-        average = self.averages.get("delivered-average")
-        return average.network if average else self.network
+        self._lr, self._epoch_has_begun = method.lr, False
 
     @property
     def model(self) -> nn.Module:
         """The method's result, in eval mode: the averaged weights if it keeps them."""
-        return self.delivered.module.eval()
+        return self.context.delivered.module.eval()
+
+    @property
+    def history(self) -> History:
+        """The diagnostics of each finished epoch."""
+        return self.context.history
 
     def step(
         self,
@@ -101,154 +83,175 @@ class Trainer:
         share: Shard | None = None,
     ) -> Tensor:
         """Train on a batch with the method's own optimiser and schedule. Returns the loss."""
-        self._check_ready(images)
         share = share or SINGLE_PROCESS.shard_of(len(labels))
-        glance = self.glance(images, labels, share)
-        descent = (self.accelerator or self.descend)(images, labels, index, share, glance)
+        step = self.update(images, labels, index, share, self._begin(images, labels, index, share))
         self._lr = self._scheduled_lr()
-        self._advance(descent, counts=share.count > 0)
-        return descent.loss.clone()
+        self._finish(step, counts=share.count > 0)
+        return step.loss.clone()
 
     @contextmanager
     def loss(self, images: Tensor, labels: Tensor, index: Tensor | None = None) -> Iterator[Tensor]:
         """The method's loss, for your own optimiser. Call `backward` and step inside the block."""
-        self._check_ready(images)
-        share = SINGLE_PROCESS.shard_of(len(labels))
-        step = self._new_step(images, labels, index, share)
-        with self._objective(step, self.glance(images, labels, share), audits=True) as descent:
-            yield descent.loss
-        self._advance(descent)
+        batch = images, labels, index, SINGLE_PROCESS.shard_of(len(labels))
+        with self._with_loss(step := self._new_step(*batch, self._begin(*batch))):
+            yield step.loss
+        self._finish(step)
 
-    def guard_against_overfitting(self, history: History, since: int | None = None) -> None:
-        """Between epochs, with the validated ones so far."""
-        guard = None if self.overfitting else self.method.guard
-        if guard and (onset := guard.onset(history, len(history) if since is None else since)):
-            self.overfitting = onset
-            if not self.method.averaging:
-                average = Average(self.network, Averaging().decay, onset.epochs_done)
-                self.averages["delivered-average"] = average
+    def state_dict(self) -> State:
+        """Everything needed to go on from this step, the model's weights included."""
+        return {
+            "clock": self.clock.state_dict(),
+            "history": self.history,
+            "diagnostics": self.world.all_gather(self.diagnostics.state_dict()),
+            "model": self.network.module.state_dict(),
+            "optimiser": {str(k): v for k, v in self.optimiser.state_dict()["state"].items()},
+            "parts": {place: hook.state_dict() for place, hook in self.hooks.items()},
+        }
 
-    def glance(self, images: Tensor, labels: Tensor, share: Shard) -> Tensor | None:
-        """What the host must see of a batch before it knows which work the step does."""
-        usual_loss = self.history[-1].get("clean_loss") if self.history else None
-        return self.attacker.glance(images, labels, share, self.clock, usual_loss)
+    def load_state_dict(self, state: State) -> None:
+        """Go on from a `state_dict` of the same method and network."""
+        device = self.network.runtime.device
+        self.clock.load_state_dict(state["clock"])
+        self.history[:] = state["history"]
+        # The number of processes may have changed.
+        self.diagnostics.restore(state["diagnostics"][self.world.rank :: self.world.size], device)
+        self.network.module.load_state_dict(state["model"])
+        for place, saved in state["parts"].items():
+            self.hooks[place].load_state_dict(saved)
+        load_moments(self.optimiser, state["optimiser"], device)
+        self._epoch_has_begun = self.clock.batch > 0
 
-    def descend(
-        self,
-        images: Tensor,
-        labels: Tensor,
-        index: Tensor | None,
-        share: Shard,
-        glance: Tensor | None = None,
-        *,
-        audits: bool = True,
-    ) -> Descent:
-        """A step's work on the device. It changes `tensors` alone, and the host reads nothing."""
-        step = self._new_step(images, labels, index, share)
-        with self._objective(step, glance, audits) as descent:
+    def begin_epoch(self) -> None:
+        """The epoch's first step does this, unless a loop has done it to set its batches up."""
+        if not self._epoch_has_begun:
+            self._epoch_has_begun = True
+            for hook in self.hooks.values():
+                hook.before_epoch(self.history)
+
+    def update(
+        self, images: Tensor, labels: Tensor, index: Tensor | None, share: Shard, notes: State
+    ) -> Step:
+        """A step's work on the device. It changes only `tensors`, and the host reads nothing."""
+        with self._with_loss(step := self._new_step(images, labels, index, share, notes)):
             self.optimiser.zero_grad()
-            descent.loss.backward()
+            step.loss.backward()
             if share.world.size > 1:
                 share.average([*self._gradients(), *self.network.statistics])
-            self._follow_schedule()
+            self._set_rates()
             self.optimiser.step()
-        return descent._replace(loss=descent.loss.detach())
+        return step
 
     def tensors(self) -> list[Tensor]:
-        modules = [self.network.module, *(each.network.module for each in self.averages.values())]
+        modules = [network.module for network in (self.network, *self.context.averages)]
         weights = [t for module in modules for t in (*module.parameters(), *module.buffers())]
-        return [*weights, *self._moments(), *self.tables.values()]
+        of_hooks = [tensor for hook in self.hooks.values() for tensor in hook.tensors()]
+        return [*weights, *moments(self.optimiser), *of_hooks]
 
-    def _moments(self) -> list[Tensor]:
-        return [moment for state in self.optimiser.state.values() for moment in state.values()]
-
-    def _check_ready(self, images: Tensor) -> None:
+    def _begin(self, images: Tensor, labels: Tensor, index: Tensor | None, share: Shard) -> State:
+        """The host's work before a step. Returns what the hooks have noted."""
         self.clock.check_running()
         if self.clock.step == 0:
-            check_batch(images)
+            _check_batch(images)
+        self.begin_epoch()
+        step = self._new_step(images, labels, index, share, {})
+        for hook in self.hooks.values():
+            hook.before_step(step)
+        return step.notes
 
-    def _new_step(self, images: Tensor, labels: Tensor, index: Tensor | None, share: Shard) -> Step:
+    def _new_step(
+        self, images: Tensor, labels: Tensor, index: Tensor | None, share: Shard, notes: State
+    ) -> Step:
         clock, threat = self.clock, self.threat
         if clock.branch(lambda: clock.progress < self.method.warmup):
             eps = clock.value(lambda: self.threat.eps * (clock.progress / self.method.warmup))
             threat = Threat(cast(float, eps), threat.norm)  # a step's arithmetic takes either
-        figures = Diagnostics()
-        return Step(self.network, threat, clock, figures, labels, index, share, {"clean": images})
+        return Step(self.context, threat, {"clean": images}, labels, index, share, dict(notes))
 
     @contextmanager
-    def _objective(self, step: Step, glance: Tensor | None, audits: bool) -> Iterator[Descent]:
-        self.attacker.make_examples(step, glance)
-        audited = audits and self.clock.branch(self._audit_is_due)
-        shortfall = watchdog.audit(step) if audited else None
-        perturbation = self.method.perturbation
-        with (
-            perturbation.applied(step, self._weights, self._sum) if perturbation else nullcontext()
-        ):
-            loss = self._sum(step)
-            step.diagnostics.record_fit(loss, step.logits(self._views[0]), step.labels)
-            yield Descent(loss, step.diagnostics, shortfall)
-        for average in self.clock.branch(lambda: [*self.averages.values()]):
-            average.update(self.clock)
+    def _with_loss(self, step: Step) -> Iterator[None]:
+        hooks = self.hooks.values()
+        for hook in hooks:
+            hook.before_attack(step)
+        self._attack(step)
+        for hook in hooks:
+            hook.after_attack(step)
+        with ExitStack() as stack:
+            for hook in hooks:
+                stack.enter_context(hook.around_loss(step))
+            step.loss = step.total_loss()
+            step.diagnostics.record_fit(step.loss, step.logits(self.context.views[0]), step.labels)
+            yield
+        step.release_graph()
+        for hook in hooks:
+            hook.after_update(step)
 
-    def _audit_is_due(self) -> bool:
-        """Never during the warm-up, when there is no robustness to lose yet."""
-        warm = self.clock.progress >= self.method.warmup
-        return self.watch is not None and warm and self.watch.due(self.clock)
-
-    def _sum(self, step: Step) -> Tensor:
-        for view in self._views:  # the order shows in BatchNorm's running statistics
-            step.logits(view)
-        return torch.as_tensor(sum(term(step) for term in self.method.loss))
+    def _attack(self, step: Step) -> None:
+        if (attack := self.clock.branch(lambda: self.context.attack)) is None:
+            return
+        adversarial = step.images["adversarial"] = attack(step)
+        if step.boundary.has_watched:
+            step.diagnostics.record("crossed_share", ~step.boundary.holding)
+            step.diagnostics.record("crossing_step", step.boundary.step)
+        if step.boundary.keep:
+            step.images["boundary"] = step.boundary.examples(adversarial)
 
     def _gradients(self) -> Iterator[Tensor]:
         """Zero for a weight that this process's images did not reach, as another's may have."""
-        for weight in self.network.module.parameters():
-            if weight.requires_grad:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                yield weight.grad
+        for weight in (each for group in self.optimiser.param_groups for each in group["params"]):
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            yield weight.grad
 
     def _scheduled_lr(self) -> float:
-        scheduled = self.method.lr * self.method.schedule.at(self.clock)
-        return max(scheduled, self.overfitting.lr if self.overfitting else 0)
+        return max(self.method.lr * self.method.schedule.at(self.clock), self.context.least_lr)
 
-    def _follow_schedule(self) -> None:
-        clock, schedule, momentum = self.clock, self.method.schedule, None
-        if (usual := getattr(self.method.optimiser, "momentum", 0)) and isinstance(
-            schedule, Cyclic
-        ):
-            dip = schedule.momentum_dip  # and never to 0, where SGD would drop its buffers
-            momentum = clock.value(lambda: max(usual - dip * schedule.height(clock), 1e-6))
-        set_rates(self.optimiser, clock.value(self._scheduled_lr), momentum)
+    def _set_rates(self) -> None:
+        usual = self.method.optimiser.usual_momentum()
+        momentum = self.method.schedule.momentum(usual, self.clock) if usual else None
+        set_rates(self.optimiser, self.clock.value(self._scheduled_lr), momentum)
 
-    def _advance(self, descent: Descent, counts: bool = True) -> None:
+    def _finish(self, step: Step, counts: bool = True) -> None:
+        for hook in self.hooks.values():
+            hook.after_step(step)
         if counts:
-            self.diagnostics.include(descent.figures)
-        watch, shortfall = self.watch, descent.shortfall
-        if watch and shortfall is not None and watch.judge(shortfall.item(), self.network.module):
-            for moment in self._moments():  # they lead back into the collapse
-                moment.zero_()
-        clock = self.clock
-        epoch = clock.epoch + 1
+            self.diagnostics.include(step.diagnostics)
+        clock, epoch = self.clock, self.clock.epoch + 1
         clock.tick()
         epoch_over = clock.batch == 0 or clock.finished
-        due = epoch_over or clock.step % STEPS_BETWEEN_CHECKS == 0
-        if due and any(self.world.max(self.diagnostics.diverged(), not self._weights_are_finite())):
+        if epoch_over or clock.step % STEPS_BETWEEN_CHECKS == 0:
+            self._check_finite(epoch)
+        if epoch_over:
+            figures = {"epoch": epoch, "lr": self._lr} | self.diagnostics.close_epoch(self.world)
+            for hook in self.hooks.values():
+                hook.after_epoch(figures)
+            self.history.append({name: _plain(value) for name, value in figures.items()})
+            self._epoch_has_begun = False
+
+    def _check_finite(self, epoch: int) -> None:
+        module = self.network.module
+        statistics = [value for name, value in module.named_buffers() if "running_" in name]
+        sums = [tensor.detach().sum() for tensor in (*module.parameters(), *statistics)]
+        broken = not torch.stack(sums).isfinite().all()
+        if any(self.world.max(self.diagnostics.diverged(), broken)):
             raise DivergedError(
                 f"Training diverged in epoch {epoch}: the loss or the weights became NaN or "
                 f"infinite. Try a learning rate below {self.method.lr:g}."
             )
-        if epoch_over:
-            figures = {"epoch": epoch, "lr": self._lr}
-            figures |= self.diagnostics.close_epoch(self.world)
-            if self.watch:
-                figures |= {"attack_level": self.watch.level, "rollbacks": self.watch.rollbacks}
-            if "two_step_share" in figures:
-                before = self.history[-1]["net_epochs"] if self.history else 0
-                figures["net_epochs"] = before + 1 + figures["two_step_share"]
-            self.history.append(figures)
 
-    def _weights_are_finite(self) -> bool:
-        module = self.network.module
-        statistics = [value for name, value in module.named_buffers() if "running_" in name]
-        sums = [tensor.detach().sum() for tensor in (*module.parameters(), *statistics)]
-        return bool(torch.stack(sums).isfinite().all())
+
+def _plain(figure: float) -> float:
+    """A user's hook may report a tensor."""
+    return figure if type(figure) is int else float(figure)
+
+
+def _check_batch(images: Tensor) -> None:
+    if not images.is_floating_point() or read_pixels(images).shape != images.shape:
+        raise InputError("A Trainer takes floats in [0, 1], as count x channels x height x width.")
+
+
+def _check_setup(model: nn.Module, method: Method, batches: int) -> None:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model has nothing to train. Call requires_grad_() on some of it.")
+    if batches < 1:
+        raise InputError(f"batches is the number of steps in an epoch, so it cannot be {batches}.")
+    for layer in method.layers:
+        find_layer(model, layer)

@@ -1,4 +1,4 @@
-"""Attack held-out images after each epoch, and keep the weights that did best."""
+"""Attack held-out images after each epoch."""
 
 import math
 import time
@@ -14,13 +14,13 @@ from unshaken.attacks.best_point import BestPoint
 from unshaken.attacks.gradient import Model
 from unshaken.distributed import SINGLE_PROCESS, World
 from unshaken.evaluation.batching import batching_on
+from unshaken.methods.hooks import Context
 from unshaken.methods.parts import Selection
 from unshaken.models import parameter_type
 from unshaken.models.calibration import fit_temperature
-from unshaken.runs.files import snapshot
 from unshaken.runtime import Network, isolated
 from unshaken.statistics import nearly_one_class
-from unshaken.threat import Threat
+from unshaken.threats import Threat
 from unshaken.training.batches import Batch, Batches
 from unshaken.training.plan import Plan
 
@@ -58,11 +58,11 @@ class Validator:
         images = self._batches(self.plan.training.limited(self.plan.method.batch_size))
         return self._score(network, images, EARLY_STOP_PROBE, SINGLE_PROCESS).robust
 
-    def seconds(self, network: Network) -> float:
+    def seconds(self, context: Context) -> float:
         """For an epoch's validation, judged by one batch."""
         before, images = time.monotonic(), self.plan.validation.limited(self._size)
-        self._score(network, self._batches(images), self.plan.method.selection, SINGLE_PROCESS)
-        networks = 2 if self.plan.method.averaging else 1
+        self._score(context.network, self._batches(images), context.selection, SINGLE_PROCESS)
+        networks = 2 if context.validates_live else 1
         return (time.monotonic() - before) * networks * len(self._ours.labels) / len(images)
 
     def _score(self, network: Network, images: Batches, how: Selection, world: World) -> Score:
@@ -102,37 +102,3 @@ def _survivors(model: Model, images: Tensor, labels: Tensor, threat: Threat, how
     best_point = BestPoint(model, images, labels)
     best_point.query(attack(best_point, images, labels, threat))
     return int((~best_point.broken).sum())
-
-
-@dataclass
-class Best:
-    """The best checkpoint so far. One that predicts nearly one class loses to any other."""
-
-    epoch: int = 0
-    rank: tuple[float, ...] = ()
-    """The highest of any epoch."""
-    weights: dict[str, Tensor] | None = None
-    own_rank: tuple[float, ...] = ()
-    """Leeway may have left it below the highest."""
-    temperature: float = 1.0
-
-    def consider(self, epoch: int, score: Score, network: Network, selection: Selection) -> None:
-        figures = (score.robust, score.clean) if selection.by == "robust" else (score.clean,)
-        rank = (not score.one_class, *figures)
-        forgiven = (rank[0], rank[1] + selection.leeway, *rank[2:])
-        if forgiven >= tuple(self.rank if selection.leeway else self.own_rank or self.rank):
-            self.epoch, self.rank, self.own_rank = epoch, max(rank, tuple(self.rank)), rank
-            self.weights, self.temperature = (
-                snapshot(network.module.state_dict()),
-                score.temperature,
-            )
-
-    def accompany(self, other: "Best", epoch: int, network: Network) -> None:
-        """Keep this network's weights of whichever epoch `other` chooses."""
-        if other.epoch == epoch:
-            self.epoch, self.weights = epoch, snapshot(network.module.state_dict())
-            self.temperature = other.temperature
-
-    @property
-    def one_class(self) -> bool:
-        return not self.rank[0]

@@ -1,13 +1,15 @@
 """The parts that methods are made of. Each is a frozen value that a config file can spell out."""
 
-from unshaken.methods.parts.attacks import Guided, Hybrid, Noisy, Pgd, TwoStep
+from unshaken.methods.parts.attacks import Noisy, Pgd
 from unshaken.methods.parts.averaging import Averaging
+from unshaken.methods.parts.ensembling import Ensembling
 from unshaken.methods.parts.guard import Guard
+from unshaken.methods.parts.guided import Guided, Hybrid, TwoStep
 from unshaken.methods.parts.optimisers import Adam, Muon, Sgd
 from unshaken.methods.parts.perturbation import Perturbation
 from unshaken.methods.parts.schedules import Cyclic, Ramp, Stairs
 from unshaken.methods.parts.selection import Selection
-from unshaken.methods.parts.terms import Consistency, CrossEntropy, Custom, Ensembling, Mart
+from unshaken.methods.parts.terms import Consistency, CrossEntropy, Custom, Mart
 from unshaken.methods.parts.watchdog import Watchdog
 
 __all__ = [

@@ -1,66 +1,39 @@
 """The attacks that make training examples. Sizes are in budgets, so 0.25 means eps / 4."""
 
-from dataclasses import dataclass
-from functools import partial
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal
 
 import torch
-import torch.nn.functional as F
-from pydantic import Field
 from torch import Tensor
 
-from unshaken.attacks.gradient import Model, Objective, ascend, backprop, default_step_size
-from unshaken.attacks.rules import projected
-from unshaken.methods.boundary import BoundaryTracker
-from unshaken.methods.clock import Clock
-from unshaken.methods.parts.schedules import Cyclic, Schedule, Weight, is_on, weight_at
-from unshaken.methods.parts.terms import Distance, Ensembling, distance
+from unshaken.attacks.base import constant
+from unshaken.attacks.gradient import Model, Objective, backprop
+from unshaken.attacks.pgd import equal_steps
+from unshaken.errors import InputError
+from unshaken.methods.custom import UserPart
+from unshaken.methods.hooks import Part
+from unshaken.methods.parts.terms import distance
 from unshaken.methods.step import Step
-from unshaken.runtime import Network
-from unshaken.settings import Count, NonNegative, Positive, Proportion, Settings
-from unshaken.threat import Region
+from unshaken.settings import Count, NonNegative, Positive
+from unshaken.threats import Region
+
+if TYPE_CHECKING:
+    from unshaken.methods.method import Method
 
 
-@dataclass
-class Assault:
-    """One attack on one batch, with what it needs from the rest of the method."""
+class TrainingAttack(Part):
+    def __call__(self, step: Step) -> Tensor:
+        """The adversarial version of the step's clean images."""
+        raise NotImplementedError
 
-    step: Step
-    crossing: BoundaryTracker
-    ensembling: Ensembling | None
-    loss_weight: Weight | None
-    """The weight of the loss's consistency term, which a guided attack shares by default."""
-    guide: Network | None
-    """The averaged weights that a two-step attack starts on."""
-    glance: Tensor | None
-    """The clean logits, which the hybrid attack has seen before the step."""
-    alarmed: bool
-    """Their loss was suspiciously low."""
+    def gradient_steps(self) -> int:
+        return 1
 
-    def __post_init__(self) -> None:
-        self.region: Region = self.step.threat.around(self.step.images["clean"])
-
-    def cross_entropy(self, logits: Tensor, _: int = 0) -> Tensor:
-        """What an attack climbs unless it says otherwise. Temporal ensembling enters here."""
-        return self.with_ensembling(F.cross_entropy(logits, self.step.labels), logits)
-
-    def with_ensembling(self, loss: Tensor, logits: Tensor) -> Tensor:
-        if self.ensembling is None:
-            return loss
-        return loss + self.ensembling.penalty(self.step, "adversarial", logits)
-
-    @torch.no_grad()
-    def reference(self, model: Model) -> Tensor:
-        return model(self.region.centre)
-
-    def climb(
-        self, model: Model, objective: Objective, start: Tensor, sizes: tuple[float, ...] = (1.0,)
-    ) -> Tensor:
-        slope = backprop(self.crossing.watching(model), objective)
-        return ascend(slope, projected(self.region, sizes), start, len(sizes))
+    def passes(self, method: "Method") -> int:
+        return 2 * self.gradient_steps()
 
 
-class Pgd(Settings):
+class Pgd(TrainingAttack):
     """Projected gradient steps. With one step it is FGSM, R-FGSM or FBF's attack."""
 
     kind: Literal["pgd"] = "pgd"
@@ -72,20 +45,21 @@ class Pgd(Settings):
     objective: Literal["cross-entropy", "kl"] = "cross-entropy"
     mode: Literal["eval", "train"] = "eval"
 
-    def __call__(self, assault: Assault) -> Tensor:
-        network = assault.step.network
-        model = network.training if self.mode == "train" else network.evaluating
-        sizes = (self.size or default_step_size(self.steps),) * self.steps
-        objective = self._objective(assault, model)
-        return assault.climb(model, objective, self._start(assault.region), sizes)
+    def __call__(self, step: Step) -> Tensor:
+        model = step.network.training if self.mode == "train" else step.network.evaluating
+        objective = _kl_to_clean(step, model) if self.objective == "kl" else None
+        sizes = equal_steps(self.steps, self.size)
+        return step.pgd(self._start(step.region), sizes, model, objective)
 
-    def _objective(self, assault: Assault, model: Model) -> Objective:
-        if self.objective == "cross-entropy":
-            return assault.cross_entropy
-        clean = assault.reference(model)
-        return lambda logits, _: assault.with_ensembling(
-            distance("kl", assault.step, logits, clean), logits
-        )
+    def gradient_steps(self) -> int:
+        return self.steps
+
+    def passes(self, method: "Method") -> int:
+        return 2 * self.steps + (self.objective == "kl")
+
+    def objections(self, method: "Method") -> Iterator[str]:
+        if self.objective == "kl" and self.start == "clean":
+            yield "KL has no gradient at the clean image. Start the attack from jitter or noise."
 
     def _start(self, region: Region) -> Tensor:
         match self.start:
@@ -99,7 +73,12 @@ class Pgd(Settings):
                 return region.centre
 
 
-class Noisy(Settings):
+def _kl_to_clean(step: Step, model: Model) -> Objective:
+    clean = constant(model, step.images["clean"])
+    return lambda logits, _: step.penalised(distance("kl", step, logits, clean), logits)
+
+
+class Noisy(TrainingAttack):
     """N-FGSM (de Jorge et al., 2022): strong noise, one step, and no projection onto the budget."""
 
     kind: Literal["noisy"] = "noisy"
@@ -107,108 +86,19 @@ class Noisy(Settings):
     size: Positive = 1.0
     mode: Literal["eval", "train"] = "train"
 
-    def __call__(self, assault: Assault) -> Tensor:
-        network, threat, clean = assault.step.network, assault.step.threat, assault.region.centre
-        model = network.training if self.mode == "train" else network.evaluating
-
-        def unprojected(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
-            return threat.moved(points, gradient, self.size).clamp_(0, 1)
-
-        start = (clean + threat.uniform(clean, self.noise)).clamp_(0, 1)
-        slope = backprop(assault.crossing.watching(model), assault.cross_entropy)
-        return ascend(slope, unprojected, start, 1)
+    def __call__(self, step: Step) -> Tensor:
+        model = step.network.training if self.mode == "train" else step.network.evaluating
+        clean = step.images["clean"]
+        start = (clean + step.threat.uniform(clean, self.noise)).clamp_(0, 1)
+        _, gradient = backprop(step.boundary.watching(model), step.attack_loss)(start, 0)
+        return step.threat.moved(start, gradient, self.size).clamp_(0, 1)
 
 
-class Guidance(Settings):
-    """Attacks that also climb the distance from the clean output, from a random corner."""
+class CustomAttack(UserPart, TrainingAttack):
+    """Your own training attack: a function from a `Step` to the adversarial images."""
 
-    distance: Distance = "nuclear"
-    weight: Weight | None = None
-    """By default the weight of the loss's consistency term."""
-    noise: NonNegative = 0.5
-
-    def _weight(self, assault: Assault) -> Weight:
-        weight = assault.loss_weight if self.weight is None else self.weight
-        assert weight is not None  # a Method without either is refused
-        return weight
-
-    def _first_step(self, assault: Assault, network: Network, reference: Tensor | None) -> Tensor:
-        """A step of one budget, on cross-entropy alone when there is no reference."""
-        strength = weight_at(self._weight(assault), assault.step.clock)
-        gap = partial(distance, self.distance, assault.step)
-
-        def objective(logits: Tensor, _: int) -> Tensor:
-            loss = assault.cross_entropy(logits)
-            return loss if reference is None else loss + strength * gap(logits, reference)
-
-        return assault.climb(network.evaluating, objective, assault.region.corner(self.noise))
-
-    def _two_steps(self, assault: Assault, first: Network) -> Tensor:
-        guided = is_on(self._weight(assault), assault.step.clock)
-        reference = assault.reference(first.evaluating) if guided else None
-        halfway = self._first_step(assault, first, reference)
-        return assault.climb(assault.step.network.evaluating, assault.cross_entropy, halfway)
-
-
-class Guided(Guidance):
-    """The single step of NuAT and GAT."""
-
-    kind: Literal["guided"] = "guided"
-    alternate: bool = True
-    """Leave the distance out on even batches."""
-    reference: Literal["train", "eval"] = "train"
-
-    def __call__(self, assault: Assault) -> Tensor:
-        network, clock = assault.step.network, assault.step.clock
-        resting = self.alternate and clock.branch(lambda: clock.batch % 2 == 0)
-        guided = not resting and is_on(self._weight(assault), clock)
-        in_training = self.reference == "train"
-        reference = None
-        # Even unread, a train-mode reference counts as an update of BatchNorm's statistics.
-        if guided or (in_training and network.keeps_statistics):
-            reference = assault.reference(network.training if in_training else network.evaluating)
-        return self._first_step(assault, network, reference if guided else None)
-
-
-class TwoStep(Guidance):
-    """NuAT2: a guided step, then a step on cross-entropy."""
-
-    kind: Literal["two-step"] = "two-step"
-    first_on: Literal["live", "own-average", "delivered-average"] = "live"
-    """The weights that the first step attacks, from the second epoch on."""
-    decay: Proportion = 0.99
-    """Of the attack's own average."""
-
-    def __call__(self, assault: Assault) -> Tensor:
-        live, clock = assault.step.network, assault.step.clock
-        later = assault.guide is not None and clock.branch(lambda: clock.epoch > 0)
-        return self._two_steps(assault, assault.guide or live if later else live)
-
-
-class Hybrid(Guidance):
-    """NuAT's step, or NuAT2's two for a batch whose clean loss is suspiciously low.
-
-    The bar, a share of the last epoch's mean clean loss, rises while the learning rate falls.
-    """
-
-    kind: Literal["hybrid"] = "hybrid"
-    bar: tuple[NonNegative, NonNegative] = (0.7, 1.0)
-
-    def __call__(self, assault: Assault) -> Tensor:
-        step, clock, reference = assault.step, assault.step.clock, assault.glance
-        assert reference is not None
-        clean_losses = F.cross_entropy(reference, step.labels, reduction="none")
-        step.diagnostics.record("clean_loss", clean_losses)
-        step.diagnostics.record("two_step_share", step.labels.new_full((), assault.alarmed))
-        if assault.alarmed:
-            return self._two_steps(assault, step.network)
-        guided = clock.branch(lambda: clock.batch % 2)
-        return self._first_step(assault, step.network, reference if guided else None)
-
-    def bar_at(self, schedule: Schedule, clock: Clock) -> float | None:
-        assert isinstance(schedule, Cyclic)  # a Method with any other is refused
-        fall, (low, high) = schedule.fall(clock), self.bar
-        return None if fall is None else low + (high - low) * fall
-
-
-TrainingAttack = Annotated[Pgd | Noisy | Guided | TwoStep | Hybrid, Field(discriminator="kind")]
+    def __call__(self, step: Step) -> Tensor:
+        images = self.call(step)
+        if not isinstance(images, Tensor) or images.shape != step.images["clean"].shape:
+            raise InputError(f"The attack {self.name!r} must return images shaped like the batch.")
+        return images.detach()

@@ -4,22 +4,40 @@ import torch
 from torch import Tensor
 
 from unshaken.methods.clock import Clock
+from unshaken.methods.hooks import Context, Hook, Part, State
+from unshaken.methods.step import Step
 from unshaken.runtime import Network, duplicate, fused
-from unshaken.settings import Proportion, Settings
+from unshaken.settings import Proportion
 
 # A short run lowers the decay until it is this many horizons long, and so forgets its start.
 HORIZONS = 8
 
 
-class Averaging(Settings):
+class Averaging(Part):
+    """Deliver a moving average of the weights."""
+
     decay: Proportion = 0.9998
 
+    def build(self, context: Context) -> Hook:
+        average = Average(context, self.decay)
+        context.delivered, context.validates_live = average.network, True
+        return average
 
-class Average:
-    def __init__(self, live: Network, decay: float, epochs_before: int = 0) -> None:
-        self.decay, self.epochs_before = decay, epochs_before
-        self.network = Network(duplicate(live.module).eval(), live.runtime)
-        self._live = live.module
+
+class Average(Hook):
+    def __init__(self, context: Context, decay: float, epochs_before: int = 0) -> None:
+        self.decay, self.epochs_before, self._live = decay, epochs_before, context.network.module
+        self.network = Network(duplicate(self._live).eval(), context.network.runtime)
+        context.averages.append(self.network)
+
+    def after_update(self, step: Step) -> None:
+        self.update(step.clock)
+
+    def state_dict(self) -> State:
+        return self.network.module.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self.network.module.load_state_dict(state)
 
     def _rate(self, clock: Clock) -> float:
         rate = max(1 - self.decay, HORIZONS / clock.total_steps)

@@ -1,7 +1,7 @@
 """The optimisers that a method can name."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -22,47 +22,81 @@ def _trainable(model: nn.Module, apart_from: Iterable[Tensor] = ()) -> list[Tens
     return [p for p in model.parameters() if p.requires_grad and p not in excluded]
 
 
-class Sgd(Settings):
+class Optimiser(Settings):
+    adaptive: ClassVar[bool] = True
+    """The size of its steps does not follow the size of the gradients."""
+
+    def build(self, network: Network, extra: Sequence[Tensor], lr: float) -> torch.optim.Optimizer:
+        """`extra` are the parameters of the method's parts."""
+        raise NotImplementedError
+
+    def usual_momentum(self) -> float | None:
+        """The momentum that a cyclic schedule may move."""
+        return getattr(self, "momentum", None)
+
+
+class Sgd(Optimiser):
+    """Stochastic gradient descent with momentum."""
+
     kind: Literal["sgd"] = "sgd"
     momentum: Momentum = 0.9
     weight_decay: NonNegative = 5e-4
     decay_batch_norm: bool = True
+    adaptive: ClassVar[bool] = False
 
-    def build(self, network: Network, lr: float) -> torch.optim.Optimizer:
+    def build(self, network: Network, extra: Sequence[Tensor], lr: float) -> torch.optim.Optimizer:
         model = network.module
         norms = [layer for layer in model.modules() if isinstance(layer, _NormBase)]
         exempt = [] if self.decay_batch_norm else [p for norm in norms for p in _trainable(norm)]
-        groups: list[dict[str, Any]] = [{"params": _trainable(model, exempt)}]
+        groups: list[dict[str, Any]] = [{"params": [*_trainable(model, exempt), *extra]}]
         if exempt:
             groups.append({"params": exempt, "weight_decay": 0.0})
         return torch.optim.SGD(groups, lr, self.momentum, 0, self.weight_decay, fused=True)
 
 
-class Adam(Settings):
+class Adam(Optimiser):
+    """Adam with decoupled weight decay."""
+
     kind: Literal["adam"] = "adam"
     weight_decay: NonNegative = 0.0
 
-    def build(self, network: Network, lr: float) -> torch.optim.Optimizer:
-        parameters = _trainable(network.module)
+    def build(self, network: Network, extra: Sequence[Tensor], lr: float) -> torch.optim.Optimizer:
+        parameters = [*_trainable(network.module), *extra]
         options = {"fused": True, "capturable": network.runtime.device.type == "cuda"}
         adam = torch.optim.AdamW(parameters, lr, weight_decay=self.weight_decay, **options)  # type: ignore[arg-type]
         adam._warned_capturable_if_run_uncaptured = True  # fused, that costs nothing
         return adam
 
 
-class Muon(Settings):
+class Muon(Optimiser):
     """Orthogonalised momentum for convolutions and hidden linear layers, Adam for the rest."""
 
     kind: Literal["muon"] = "muon"
     momentum: Momentum = 0.9
     weight_decay: NonNegative = 0.1
 
-    def build(self, network: Network, lr: float) -> torch.optim.Optimizer:
+    def build(self, network: Network, extra: Sequence[Tensor], lr: float) -> torch.optim.Optimizer:
         matrices = perturbable(network.module)[:-1]  # the last one is the classifier
-        others = _trainable(network.module, matrices)
+        others = [*_trainable(network.module, matrices), *extra]
         return MuonWithAdam(
             matrices, others, lr, self.momentum, self.weight_decay, network.runtime.bfloat16
         )
+
+
+def moments(optimiser: torch.optim.Optimizer) -> list[Tensor]:
+    return [moment for state in optimiser.state.values() for moment in state.values()]
+
+
+def load_moments(
+    optimiser: torch.optim.Optimizer, saved: dict[str, Any], device: torch.device
+) -> None:
+    states = {int(position): dict(entry) for position, entry in saved.items()}
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": states})
+    # Fused kernels walk raw memory, so each moment must have its weight's device and layout.
+    for weight, entry in optimiser.state.items():
+        for key, moment in entry.items():
+            like = weight if moment.shape == weight.shape else moment
+            entry[key] = torch.empty_like(like, device=device).copy_(moment)
 
 
 def set_rates(optimiser: torch.optim.Optimizer, lr: Scalar, momentum: Scalar | None) -> None:
@@ -75,6 +109,3 @@ def set_rates(optimiser: torch.optim.Optimizer, lr: Scalar, momentum: Scalar | N
         momentum = 1.0
     for group in optimiser.param_groups:
         group |= {"lr": lr} if momentum is None else {"lr": lr, "momentum": momentum}
-
-
-Optimiser = Annotated[Sgd | Adam | Muon, Field(discriminator="kind")]

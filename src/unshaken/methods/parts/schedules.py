@@ -2,13 +2,23 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    SerializeAsAny,
+    Tag,
+    model_validator,
+)
 
 from unshaken.errors import InputError
 from unshaken.methods.clock import Clock
+from unshaken.methods.custom import UserPart
+from unshaken.methods.hooks import Part
+from unshaken.methods.kinds import one_of
 from unshaken.runtime.fused import Scalar
 from unshaken.settings import NonNegative, Proportion, Settings
 
@@ -29,7 +39,24 @@ Points = Annotated[
 ]
 
 
-class _Curve(Settings):
+class Curve(Part):
+    """A learning rate as a share of `lr`, or the weight of a loss term."""
+
+    cycles: ClassVar[bool] = False
+
+    def at(self, clock: Clock) -> float:
+        raise NotImplementedError
+
+    def momentum(self, usual: float, clock: Clock) -> Scalar | None:
+        """The optimiser's momentum, if this schedule moves it."""
+        return None
+
+    def fall(self, clock: Clock) -> float | None:
+        """How much of a cycle's fall is done, or None while there is no such fall."""
+        return None
+
+
+class _Piecewise(Curve):
     points: Points
     moves: Literal["per-epoch", "per-step"]
 
@@ -37,7 +64,7 @@ class _Curve(Settings):
         return clock.epoch_start if self.moves == "per-epoch" else clock.progress
 
 
-class Stairs(_Curve):
+class Stairs(_Piecewise):
     """Takes each point's value from its position on."""
 
     kind: Literal["stairs"] = "stairs"
@@ -48,7 +75,7 @@ class Stairs(_Curve):
         return next(value for start, value in reversed(self.points) if position >= start)
 
 
-class Ramp(_Curve):
+class Ramp(_Piecewise):
     """Joins the points with straight lines, and stays level after the last."""
 
     kind: Literal["ramp"] = "ramp"
@@ -59,7 +86,7 @@ class Ramp(_Curve):
         return float(np.interp(self.position(clock), positions, values))
 
 
-class Cyclic(Settings):
+class Cyclic(Curve):
     """Climbs from 0 to 1 at `peak`, then falls to 0 at `end`, while momentum moves the other way.
 
     From `freeze` on, the cycle stands still, and the value is divided by ten at each of `drops`.
@@ -71,6 +98,7 @@ class Cyclic(Settings):
     freeze: Proportion = 1.0
     drops: tuple[Proportion, ...] = ()
     momentum_dip: Proportion = 0.1
+    cycles: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _peak_comes_first(self) -> Self:
@@ -85,17 +113,27 @@ class Cyclic(Settings):
     def at(self, clock: Clock) -> float:
         return self.height(clock) * 0.1 ** sum(clock.progress >= drop for drop in self.drops)
 
+    def momentum(self, usual: float, clock: Clock) -> Scalar:
+        # Never 0, where SGD would drop its buffers.
+        return clock.value(lambda: max(usual - self.momentum_dip * self.height(clock), 1e-6))
+
     def fall(self, clock: Clock) -> float | None:
-        """How much of the fall is done, or None while the value is not falling."""
         done = (clock.progress - self.peak) / (min(self.end, self.freeze) - self.peak)
         return done if 0 <= done < 1 else None
 
 
+class CustomSchedule(UserPart, Curve):
+    """Your own schedule: a function from a `Clock` to a number."""
+
+    def at(self, clock: Clock) -> float:
+        return float(self.call(clock))
+
+
 def _number_or_curve(weight: Any) -> str:
-    return "[curve]" if isinstance(weight, Mapping | Settings) else "[number]"
+    return "[curve]" if isinstance(weight, Mapping | Settings) or callable(weight) else "[number]"
 
 
-Schedule = Annotated[Stairs | Ramp | Cyclic, Field(discriminator="kind")]
+Schedule = Annotated[SerializeAsAny[Curve], one_of(Curve)]
 Weight = Annotated[
     Annotated[NonNegative, Tag("[number]")] | Annotated[Schedule, Tag("[curve]")],
     Discriminator(_number_or_curve),

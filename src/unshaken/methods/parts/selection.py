@@ -12,7 +12,7 @@ class Selection(Settings):
     """"margin" is blurred PGD on the logit margin, which sees through a collapse."""
     steps: Count = 10
     images: Count | None = None
-    """Attack only the first this many validation images."""
+    """Attack only this many validation images."""
     by: Literal["robust", "clean"] = "robust"
     leeway: Proportion = 0.0
     """A later epoch wins unless it is further than this below the peak: less may be chance."""

@@ -1,23 +1,28 @@
 """Train with a cheap attack for as long as it is nearly as good as a strong one, and no longer."""
 
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from unshaken.attacks import white_box
-from unshaken.methods.clock import Clock
-from unshaken.methods.parts.attacks import Pgd, TrainingAttack
+from unshaken.methods.hooks import Context, Hook, Part, State
+from unshaken.methods.parts.attacks import Pgd
+from unshaken.methods.parts.optimisers import moments
 from unshaken.methods.step import Step
-from unshaken.settings import Count, Proportion, Settings
+from unshaken.settings import Count, Proportion
+
+if TYPE_CHECKING:
+    from unshaken.methods.method import Method
 
 AUDIT = white_box.Pgd(steps=6, blur=1)
 AUDIT_IMAGES = 48
 
 
-class Watchdog(Settings):
+class Watchdog(Part):
     """Audits the attack now and then. Its shortfall is the share it misses of the audit's harm."""
 
     stronger: Annotated[tuple[Pgd, ...], Field(min_length=1)]
@@ -28,42 +33,61 @@ class Watchdog(Settings):
     collapse: Proportion = 0.5
     """A single shortfall above this also takes the weights back to the last sound audit."""
 
+    def build(self, context: Context) -> Hook:
+        return _WatchdogHook(self, context)
 
-class Watch:
-    """A watchdog's state in one run."""
+    def objections(self, method: "Method") -> Iterator[str]:
+        if method.attack is None:
+            yield "the watchdog audits an attack, and there is none. Set watchdog to null."
 
-    def __init__(self, watchdog: Watchdog, first: TrainingAttack) -> None:
-        self.watchdog = watchdog
-        self.attacks = (first, *watchdog.stronger)
+
+class _WatchdogHook(Hook):
+    def __init__(self, watchdog: Watchdog, context: Context) -> None:
+        self.watchdog, self.context = watchdog, context
+        self.attacks = (context.attack, *watchdog.stronger)
         self.level = self.rollbacks = 0
         self.shortfall = 0.0  # smoothed over audits
         self.sound_weights: dict[str, Tensor] = {}
 
-    @property
-    def attack(self) -> TrainingAttack:
-        return self.attacks[self.level]
+    def after_attack(self, step: Step) -> None:
+        if step.clock.branch(self._audit_is_due):
+            step.notes["shortfall"] = audit(step)
 
-    def due(self, clock: Clock) -> bool:
-        return self.level + 1 < len(self.attacks) and clock.step % self.watchdog.every == 0
-
-    def judge(self, shortfall: float, model: nn.Module) -> bool:
-        """After an audited step. Returns whether the weights were taken back."""
+    def after_step(self, step: Step) -> None:
+        if "shortfall" not in step.notes:
+            return
+        shortfall, model = step.notes["shortfall"].item(), step.network.module
         self.shortfall = (self.shortfall + shortfall) / 2
         collapsed = shortfall > self.watchdog.collapse and bool(self.sound_weights)
         if collapsed:
-            model.load_state_dict(self.sound_weights)
-            self.rollbacks += 1
+            self._roll_back()
         elif shortfall < 0.75 * self.watchdog.collapse or not self.sound_weights:
             self.sound_weights = {key: value.clone() for key, value in model.state_dict().items()}
         if collapsed or self.shortfall > self.watchdog.tolerance:
             self.level, self.shortfall = self.level + 1, 0.0
-        return collapsed
+            self.context.attack = self.attacks[self.level]
 
-    def state_dict(self) -> dict[str, Any]:
+    def after_epoch(self, figures: dict[str, float]) -> None:
+        figures |= {"attack_level": self.level, "rollbacks": self.rollbacks}
+
+    def state_dict(self) -> State:
         return {k: getattr(self, k) for k in ("level", "rollbacks", "shortfall", "sound_weights")}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         vars(self).update(state)
+        self.context.attack = self.attacks[self.level]
+
+    def _audit_is_due(self) -> bool:
+        """Never during the warm-up, when there is no robustness to lose yet."""
+        clock, can_escalate = self.context.clock, self.level + 1 < len(self.attacks)
+        warm = clock.progress >= self.context.method.warmup
+        return warm and can_escalate and clock.step % self.watchdog.every == 0
+
+    def _roll_back(self) -> None:
+        self.context.network.module.load_state_dict(self.sound_weights)
+        self.rollbacks += 1
+        for moment in moments(self.context.optimiser):  # they lead back into the collapse
+            moment.zero_()
 
 
 def audit(step: Step) -> Tensor:

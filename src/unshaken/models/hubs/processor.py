@@ -17,8 +17,8 @@ from torch import Tensor
 from unshaken.data.resize import Interpolation, Pair, Resize
 from unshaken.errors import InputError, first_line
 from unshaken.models.hubs.base import Card
-from unshaken.models.layers import LARGEST_SCALING
 from unshaken.models.preprocessing import Preprocessing
+from unshaken.parsing import LARGEST_SCALING
 
 TOLERANCE = 2.5  # grey levels: Pillow and PyTorch each round after both passes of a resize
 LARGEST_PROBE = 250  # its shorter side, which bounds the time

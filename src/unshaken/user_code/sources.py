@@ -29,9 +29,10 @@ READ_BY_CODE = (
 
 
 class Sources:
-    """Of FILE.py or PACKAGE.MODULE, and of all that it imports, at any depth."""
+    """The file of FILE.py:CALLABLE or PACKAGE.MODULE:CALLABLE, and all that it imports."""
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, name: str) -> None:
+        place = name.rpartition(":")[0]
         is_file = place.endswith(".py")
         self.folder = Path(place).resolve().parent if is_file else Path.cwd()
         self.files: dict[Path, None] = {}
@@ -48,6 +49,11 @@ class Sources:
         names = sorted({owner for name in self.libraries for owner in owners.get(name, ())})
         parts = [*map(file_digest, self.files), *(f"{n} {metadata.version(n)}" for n in names)]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+    def code_digest(self) -> str:
+        """Of the Python code alone, without its comments and layout."""
+        trees = (ast.parse(path.read_bytes()) for path in self.files if path.suffix == ".py")
+        return hashlib.sha256("\n".join(map(ast.unparse, trees)).encode()).hexdigest()
 
     def _follow(self, module: str, search: list[str]) -> None:
         top = module.partition(".")[0]

@@ -1,18 +1,21 @@
-"""Models named as `file.py:callable` or `package.module:callable`. Opening one runs its code."""
+"""Run the code that a name such as net.py:build stands for."""
 
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
+from typing import Any, TypeVar
 
 from torch import nn
 
 from unshaken.errors import InputError, unknown
-from unshaken.models.sources import file_digest, is_users
+from unshaken.user_code.sources import file_digest, is_users
+
+T = TypeVar("T")
 
 _imported: dict[str, tuple[Path, Path, str]] = {}
 """The user's modules that we have imported: the folder that was searched, the file, its digest."""
@@ -23,7 +26,14 @@ def names_code(name: str) -> bool:
     return bool(place) and function.isidentifier()
 
 
-def import_model(name: str) -> nn.Module:
+def portable(name: str) -> str:
+    """The same name, valid from any working folder."""
+    place, _, function = name.rpartition(":")
+    return f"{Path(place).resolve()}:{function}" if place.endswith(".py") else name
+
+
+def import_object(name: str, kind: type[T]) -> T:
+    """The name is that of such an object, or of a function without arguments that returns one."""
     place, _, function = name.rpartition(":")
     is_file = place.endswith(".py")
     folder = str(Path(place).resolve().parent if is_file else Path.cwd())
@@ -32,16 +42,18 @@ def import_model(name: str) -> nn.Module:
     sys.path.insert(0, folder)  # as when Python runs a script, its neighbours can be imported
     try:
         module = _import_file(Path(place)) if is_file else _import_module(place)
-        if not callable(factory := getattr(module, function, None)):
+        factory = getattr(module, function, None)
+        if not (callable(factory) or isinstance(factory, kind)):
             public = [key for key, value in vars(module).items() if callable(value)]
             raise unknown(f"callable in {place}:", function, public)
-        model = factory if isinstance(factory, nn.Module) else _call(factory, name)
+        made = factory if isinstance(factory, kind) else _call(factory, name)
     finally:
         sys.path.remove(folder)
         _remember_modules(sys.modules.keys() - before, Path(folder))
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{name} returns a {type(model).__name__}. It must return an nn.Module.")
-    return model
+    if not isinstance(made, kind):
+        wanted = "an nn.Module" if kind is nn.Module else f"a {kind.__name__}"
+        raise InputError(f"{name} returns a {type(made).__name__}. It must return {wanted}.")
+    return made
 
 
 def _remember_modules(names: Iterable[str], folder: Path) -> None:
@@ -70,7 +82,7 @@ def _forget_outdated_modules(folder: Path) -> None:
         importlib.invalidate_caches()
 
 
-def _call(factory: Callable[..., object], name: str) -> object:
+def _call(factory: Any, name: str) -> object:
     try:
         inspect.signature(factory).bind()
     except TypeError:
@@ -81,7 +93,7 @@ def _call(factory: Callable[..., object], name: str) -> object:
 def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"unshaken_model_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"The model file {path} does not exist. Check its path.")
+        raise InputError(f"The file {path} does not exist. Check its path.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

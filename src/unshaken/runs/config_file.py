@@ -1,88 +1,19 @@
-"""The settings of a run, and the YAML that holds them."""
+"""Read and write the YAML files of configs and studies."""
 
 from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar
 
 import yaml
-from pydantic import BeforeValidator, Field, model_validator
 
 from unshaken import migrations
-from unshaken.data import ImageSize
+from unshaken.config import FORMAT, Config
 from unshaken.errors import InputError
-from unshaken.models.spec import Deviation, Mean
-from unshaken.settings import Count, Positive, Proportion, Seed, Settings
-from unshaken.threat import parse_eps
 
-FORMAT = 3
-FROM_PYTHON = "<python object>"  # stands in a saved config for what no name can open again
 MAX_CONFIG_BYTES = 2**18
 MAX_CONFIG_VALUES = 20_000  # after aliases are expanded
 TEXT, NULL, MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("str", "null", "merge"))
-
-HoldOut = Annotated[Count | Annotated[float, Field(gt=0, lt=1)], Field(union_mode="left_to_right")]
-"""A number of images, or a share of them."""
-
-
-class Phase(Settings):
-    """From `start`, a share of the run, training uses these sizes."""
-
-    start: Proportion
-    image_size: ImageSize | None = None
-    batch_size: Count | None = None
-    shrink: Count | None = None
-    """Before a random resized crop, reduce each picture's shorter side to this."""
-
-
-class Config(Settings):
-    """None means "choose for me"."""
-
-    format: Literal[1, 2, 3] = 3
-    model: str | None = None
-    activation: str | None = None
-    weights: str | None = None
-    mean: Mean | None = None
-    std: Deviation | None = None
-    data: str = "sample"
-    image_size: ImageSize | None = None
-    limit: Annotated[Count, Field(ge=4)] | None = None
-    val: HoldOut | str | None = Field(None, union_mode="left_to_right")
-    test: HoldOut | None = None
-    augment: str | None = None
-    eps: Annotated[float, BeforeValidator(parse_eps)] | None = None
-    norm: str = "linf"
-    method: str = "fast"
-    epochs: Count | None = None
-    minutes: Positive | None = None
-    batch_size: Count | None = None
-    micro_batch_size: Annotated[Count, Field(ge=2)] | None = None
-    phases: tuple[Phase, ...] | None = None
-    lr: Positive | None = None
-    select_on: Literal["val", "test"] = "val"
-    seed: Seed = 0
-    device: str = "auto"
-    precision: str = "auto"
-    accelerate: Literal["auto", "compile", "never"] = "auto"
-    suite: str = "standard"
-    checkpoint_minutes: Positive = 5.0
-    tensorboard: bool = False
-    parts: dict[str, Any] = Field(default_factory=dict)
-    """Changes to the method's parts. A saved config spells all of them out."""
-
-    @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
-        if self.epochs and self.minutes:
-            raise InputError("epochs and minutes both set the run's length. Give only one.")
-        starts = [phase.start for phase in self.phases or ()]
-        if starts != sorted(set(starts)):
-            raise InputError("Each of the phases must start after the one before it.")
-        return self
-
-    def as_yaml(self) -> str:
-        return yaml.safe_dump(
-            self.model_dump(mode="json"), sort_keys=False, default_flow_style=None, width=100
-        )
 
 
 class _Loader(yaml.SafeLoader):
@@ -156,6 +87,11 @@ def read_config(file: str | PathLike[str]) -> dict[str, Any]:
             "Upgrade unshaken."
         )
     return migrations.config(values)
+
+
+def as_yaml(config: Config) -> str:
+    values = config.model_dump(mode="json")
+    return yaml.safe_dump(values, sort_keys=False, default_flow_style=None, width=100)
 
 
 def _check_size(root: object) -> None:

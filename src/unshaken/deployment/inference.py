@@ -5,12 +5,14 @@ from dataclasses import asdict, dataclass, fields
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from unshaken import models
 from unshaken.attacks import AttackFunction, Pgd
+from unshaken.config import AttackOptions, EvaluationOptions, InputOptions, ModelOptions
 from unshaken.data import Images, Resize, Source, as_floats, read_files
 from unshaken.data.folders import ATTEMPTS, pictures_in
 from unshaken.data.picture_files import Pictures, usual_resize
@@ -20,12 +22,13 @@ from unshaken.evaluation import png, suites
 from unshaken.evaluation.api import Budget, ready_to_run
 from unshaken.evaluation.logit_reader import LogitReader
 from unshaken.evaluation.repairs import Repair, Watched
-from unshaken.evaluation.request import Options, opened
+from unshaken.evaluation.request import opened
 from unshaken.progress import Display
 from unshaken.runs import files
-from unshaken.runs.loaded_model import LoadedModel, ModelName
+from unshaken.runs.loaded_model import AnyModel, LoadedModel
 from unshaken.runtime import duplicate, isolated, pick_device
 from unshaken.runtime.hardware import at_least_two, logits_in
+from unshaken.settings import with_keywords
 
 Files = str | PathLike[str] | Sequence[str | PathLike[str]]
 # It ends well past the boundary, so its examples outlast rounding to 8 bits.
@@ -51,19 +54,16 @@ class Attempt:
     fools_model: bool
 
 
+@with_keywords(InputOptions, ModelOptions)
 def predict(
-    model: nn.Module | ModelName | LoadedModel,
-    images: Files,
-    *,
-    image_size: int | tuple[int, int] | None = None,
-    device: str | torch.device = "auto",
-    progress: bool = True,
+    model: AnyModel, images: Files, *, progress: bool = True, **settings: Any
 ) -> list[Prediction]:
     """The model's class for each picture file, and for each picture in any folder."""
-    loaded, place, paths = LoadedModel.of(model), pick_device(device), _listed(images)
+    loaded, options = LoadedModel.of(model, settings), InputOptions(**InputOptions.take(settings))
+    place, paths = pick_device(options.device), _listed(images)
     with isolated(0, place), torch.no_grad():
         source = _source(paths, torch.zeros(len(paths), dtype=torch.long))
-        source = loaded.preprocessing.applied_to(source, image_size, loaded.spec.channels)
+        source = loaded.preprocessing.applied_to(source, options.image_size, loaded.spec.channels)
         resized = read_files(source.testing(), Display(progress), SINGLE_PROCESS)
         network = duplicate(loaded.spec.as_saved(resized.shape)).to(place, torch.float32).eval()
         classes = models.count_classes(network, as_floats(resized.read(slice(1))).to(place))
@@ -74,39 +74,36 @@ def predict(
     return [Prediction(path, label, _name(names, label), chance) for path, label, chance in rows]
 
 
+@with_keywords(AttackOptions, ModelOptions)
 def attack_pictures(
-    model: nn.Module | ModelName | LoadedModel,
+    model: AnyModel,
     images: Files,
     out: str | PathLike[str],
     *,
     eps: Budget | None = None,
     norm: str | None = None,
     attack: str | AttackFunction = USUAL_ATTACK,
-    image_size: int | tuple[int, int] | None = None,
-    seed: int = 0,
-    device: str | torch.device = "auto",
     progress: bool = True,
+    **settings: Any,
 ) -> list[Attempt]:
     """Write, for each picture, a PNG within the budget that tries to change the model's answer.
 
     Each PNG has the model's input size, and is classified again as it was written. The name of one
     that does not fool the model ends in -failed. A failure is no verdict: `evaluate` gives that.
     """
-    loaded, folder = LoadedModel.of(model), Path(out).expanduser()
+    loaded, folder = LoadedModel.of(model, settings), Path(out).expanduser()
     if attack in suites.SUITES:
         raise InputError(f"{attack} is a suite. Name one attack, or use eval with --png.")
     (entry,) = suites.entries(attack)
-    if files.contents(folder):
-        raise InputError(f"{folder} already exists and is not empty. Choose another output folder.")
-    options = Options(seed=seed, device=str(device), image_size=image_size, progress=progress)
-    answers = predict(loaded, images, image_size=image_size, device=device, progress=progress)
+    options = EvaluationOptions(**AttackOptions.take(dict(settings)))
+    answers = predict(loaded, images, progress=progress, **InputOptions.take(settings))
     paths = [answer.file for answer in answers]
     source = _source(paths, torch.tensor([answer.label for answer in answers]))
     attempts, stems = [], list(_distinct_stems(paths))
     with (
-        opened(loaded, source, eps, norm, options) as (request, target_model),
+        opened(loaded, source, eps, norm, options, progress=progress) as (request, target_model),
         ready_to_run(entry, request, target_model) as run,
-        files.claimed(folder),
+        files.claimed(folder, lambda _: files.NOT_EMPTY),
         Display(progress).task("Attacking") as advance,
     ):
         columns = [field.name for field in fields(Attempt)]

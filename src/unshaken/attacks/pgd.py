@@ -1,0 +1,31 @@
+"""Projected gradient ascent, for the named attacks and for training alike."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from unshaken.attacks.blur import blurred
+from unshaken.attacks.gradient import Model, Objective, ascend, backprop
+from unshaken.threats import Region
+
+
+def pgd(
+    model: Model,
+    objective: Objective,
+    region: Region,
+    start: Tensor,
+    sizes: Sequence[float],
+    blur: float = 0.0,
+) -> Tensor:
+    """Take one step of each size, in budgets, along the norm's steepest direction."""
+
+    def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
+        return region.step(points, gradient, sizes[step])
+
+    slope = blurred(backprop(model, objective), region, len(sizes), blur)
+    return ascend(slope, rule, start, len(sizes))
+
+
+def equal_steps(steps: int, size: float | None = None) -> list[float]:
+    """By default they are long enough to cross the ball with some to spare."""
+    return [2.5 / min(steps, 10) if size is None else size] * steps

@@ -1,0 +1,86 @@
+"""All that the rest of the package may ask of a norm."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from unshaken.threats.threat import Region
+
+PIXELS = (1, 2, 3)  # the dimensions of one image in a batch
+NORMS: dict[str, "Norm"] = {}
+
+
+class Norm(ABC):
+    """A p-norm. Defining a subclass registers it under its `name`."""
+
+    name: ClassVar[str]
+    order: ClassVar[float]
+
+    def __init_subclass__(cls) -> None:
+        if missing := [
+            name for name in Norm.__abstractmethods__ if getattr(cls, name) is getattr(Norm, name)
+        ]:
+            raise TypeError(f"{cls.__name__} leaves these abstract: {', '.join(sorted(missing))}")
+        NORMS[cls.name] = cls()
+
+    def length(self, change: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(change, self.order, dim=PIXELS)
+
+    def diameter(self, pixels: int) -> float:
+        """The length of a change of 1 in every pixel."""
+        return pixels ** (1 / self.order)
+
+    def exceeds(self, change: Tensor, eps: float) -> Tensor:
+        """A mask of the pixels that must shrink for the change to be within the budget."""
+        return per_image(self.length(change) > eps)
+
+    @abstractmethod
+    def direction(self, gradient: Tensor) -> Tensor:
+        """The change of length 1 along which the objective rises fastest."""
+
+    @abstractmethod
+    def uniform(self, like: Tensor, radius: float) -> Tensor:
+        """Noise drawn evenly from the ball."""
+
+    @abstractmethod
+    def projection(self, images: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
+        """A function that brings points into the ball around `images`, and into [0, 1]."""
+
+    def stretch(self, region: "Region", points: Tensor) -> Tensor:
+        """A projection that may give the budget which [0, 1] cuts off to other pixels."""
+        return region.project(points)
+
+    @abstractmethod
+    def square_start(self, region: "Region") -> Tensor:
+        """Where the Square attack begins."""
+
+    @abstractmethod
+    def square_proposal(self, region: "Region", points: Tensor, side: int) -> Tensor:
+        """The Square attack's next points, which differ from these in squares of this side."""
+
+
+def per_image(values: Tensor) -> Tensor:
+    """One value per image, shaped to broadcast over its pixels."""
+    return values.view(-1, 1, 1, 1)
+
+
+def unit_length(vectors: Tensor) -> Tensor:
+    """Each image scaled to Euclidean length 1. Zero stays zero."""
+    tiny = torch.finfo(vectors.dtype).tiny
+    # Squares of a very small or large gradient would underflow or overflow.
+    vectors = vectors / vectors.abs().amax(PIXELS, keepdim=True).clamp_min(tiny)
+    return vectors / torch.linalg.vector_norm(vectors, dim=PIXELS, keepdim=True).clamp_min(tiny)
+
+
+def random_signs(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape).bernoulli_(0.5).mul_(2).sub_(1)
+
+
+def random_square(images: Tensor, side: int) -> tuple[slice, ...]:
+    """One random square for the whole batch, which keeps a proposal to a few slices."""
+    top, left = (int(torch.randint(length - side + 1, ())) for length in images.shape[2:])
+    return slice(None), slice(None), slice(top, top + side), slice(left, left + side)

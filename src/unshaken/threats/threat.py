@@ -1,0 +1,90 @@
+"""A norm and a budget, on pixels in [0, 1]."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from unshaken.errors import InputError, choose
+from unshaken.parsing import MAX_SIDE, format_eps, parse_eps
+from unshaken.threats.norm import NORMS, Norm
+
+
+@dataclass(frozen=True)
+class Threat:
+    """What an attacker may do. The methods' sizes are in budgets, so 0.25 means eps / 4."""
+
+    eps: float
+    """In a recorded training step whose budget still grows, this is a tensor on the device."""
+    norm: str = "linf"
+
+    @classmethod
+    def parse(cls, eps: object, norm: str = "linf") -> Self:
+        threat = cls(parse_eps(eps), choose("norm", str(norm).lower(), NORMS).name)
+        threat.check((3, MAX_SIDE, MAX_SIDE))
+        return threat
+
+    @property
+    def geometry(self) -> Norm:
+        return NORMS[self.norm]
+
+    def check(self, shape: Sequence[int]) -> None:
+        """Refuse a budget that could turn any image of this shape into any other."""
+        if self.per_pixel(math.prod(shape)) >= 1:
+            raise InputError(
+                f"eps {self.eps:g} can replace the whole image, because pixels run from 0 to 1. "
+                f'For {self.eps:g} grey levels, write "{self.eps:g}/255".'
+            )
+
+    def __str__(self) -> str:
+        return f"{self.norm.capitalize()} {format_eps(self.eps)}"
+
+    def per_pixel(self, pixels: int) -> float:
+        """How far each pixel may move if all move equally far."""
+        return self.eps / self.geometry.diameter(pixels)
+
+    def length(self, change: Tensor) -> Tensor:
+        return self.geometry.length(change)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return self.geometry.direction(gradient)
+
+    def moved(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
+        """The points after a step up the gradient, not yet projected."""
+        return points + self.direction(gradient).mul_(size * self.eps)
+
+    def uniform(self, like: Tensor, size: float = 1.0) -> Tensor:
+        """Noise drawn evenly from the ball."""
+        return self.geometry.uniform(like, size * self.eps)
+
+    def corner(self, like: Tensor, size: float = 1.0) -> Tensor:
+        """Noise on the ball's surface, with a random sign in every pixel."""
+        reach = size * self.eps / self.geometry.diameter(like[0].numel())
+        return torch.empty_like(like).bernoulli_(0.5).mul_(2 * reach).sub_(reach)
+
+    def around(self, images: Tensor) -> "Region":
+        return Region(self, images)
+
+
+class Region:
+    """The images that the attacker may show in place of a given batch."""
+
+    def __init__(self, threat: Threat, images: Tensor) -> None:
+        self.threat, self.centre = threat, images
+        self.project = threat.geometry.projection(images, threat.eps)
+
+    def stretch(self, points: Tensor) -> Tensor:
+        return self.threat.geometry.stretch(self, points)
+
+    def step(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
+        """Move `size` budgets up the gradient, and project."""
+        return self.project(self.threat.moved(points, gradient, size))
+
+    def uniform(self, size: float = 1.0) -> Tensor:
+        return self.project(self.centre + self.threat.uniform(self.centre, size))
+
+    def corner(self, size: float = 1.0) -> Tensor:
+        return self.project(self.centre + self.threat.corner(self.centre, size))

@@ -1,0 +1,6 @@
+"""Code that a user names as FILE.py:CALLABLE or PACKAGE.MODULE:CALLABLE."""
+
+from unshaken.user_code.importing import import_object, names_code, portable
+from unshaken.user_code.sources import Sources
+
+__all__ = ["Sources", "import_object", "names_code", "portable"]
