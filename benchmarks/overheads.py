@@ -50,7 +50,7 @@ def main():
         )
         with tempfile.TemporaryDirectory() as folder:
             flags = data | {"out": Path(folder, "run")}
-            result, seconds = timed(jobs.train_and_judge, None, flags, Display(False))
+            result, seconds = timed(jobs.train_and_evaluate, None, flags, Display(False))
         scores = (f"{share:.1%}" for share in (result.clean_accuracy, result.robust_accuracy))
         row(name, *scores, f"{seconds:.0f}", *(f"{spent[phase]:.1f}" for phase in PHASES))
 

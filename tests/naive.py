@@ -333,7 +333,7 @@ class NaiveFast(Naive):
         done = self.t / self.total
         self.update(lr=0.01 * min(done / 0.1, (1 - done) / 0.9))
         if audited:
-            self.judge(shortfall)
+            self.classify(shortfall)
         self.t += 1
         return loss.item()
 
@@ -365,7 +365,7 @@ class NaiveFast(Naive):
         clean, cheap, full = (ce(self.model(images), y).item() for images in (x, u, strong))
         return (full - cheap) / max(full - clean, 0.1)
 
-    def judge(self, shortfall):
+    def classify(self, shortfall):
         self.lasting = (self.lasting + shortfall) / 2
         if shortfall > 0.5 and self.sound:
             decision = "roll back"

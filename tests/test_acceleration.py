@@ -252,7 +252,7 @@ def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict
 def test_which_steps_of_a_climb_are_in_bfloat16(rough_from, expected, victim, monkeypatch):
     monkeypatch.setitem(batching.BY_DEVICE, "cpu", batching.ON_GPU)
     monkeypatch.setattr(target_model, "has_bfloat16", lambda _: True)
-    monkeypatch.setattr(search, "ROUGH", rough_from)
+    monkeypatch.setattr(search, "MISLEADING_GAIN", rough_from)
     kinds, found, ascend = [], {}, pair_table.ascend
 
     def watched(slope, rule, start, steps):
@@ -274,7 +274,7 @@ def test_saturating_units_are_never_searched_in_bfloat16(victim, monkeypatch):
     for change, rough in (torch.abs, True), (torch.sigmoid, False), (torch.tanh, False):
         model = Around(victim[0], before=lambda x, change=change: x + 0.01 * change(x))
         with target_model.examined(model, victim[1], unshaken.Threat(0.1)) as examined:
-            assert bool(examined.rough) == rough
+            assert bool(examined.in_bfloat16) == rough
 
 
 def test_a_batch_shrinks_to_what_a_card_has_room_for(monkeypatch):

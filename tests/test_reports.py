@@ -40,7 +40,9 @@ def runs(tmp_path_factory):
         "suite": "quick",
     }
     for name, method in zip(RUNS, ["fast", "clean"], strict=True):
-        jobs.train_and_judge(None, flags | {"method": method, "out": folder / name}, Display(False))
+        jobs.train_and_evaluate(
+            None, flags | {"method": method, "out": folder / name}, Display(False)
+        )
     return [folder / name for name in RUNS]
 
 

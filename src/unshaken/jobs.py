@@ -35,7 +35,7 @@ from unshaken.training.plan import Objects
 from unshaken.user_code import portable
 
 
-def train_and_judge(
+def train_and_evaluate(
     config_file: Path | None, flags: Mapping[str, Any], display: Display
 ) -> Evaluation:
     """Train, evaluate on test images, and write the report. Flags override the file."""
@@ -49,15 +49,15 @@ def train_and_judge(
     objects = Objects(trust=flags.get("trust", False), verdict_follows=True)
     run = train_from(config, output, objects, join_world(), display.shown)
     assert run.folder is not None
-    return _judge_run(run.folder, run.model, config.device, display)
+    return _evaluate_run(run.folder, run.model, config.device, display)
 
 
-def resume_and_judge(folder: Path, flags: Mapping[str, Any], display: Display) -> Evaluation:
+def resume_and_evaluate(folder: Path, flags: Mapping[str, Any], display: Display) -> Evaluation:
     run = resume(folder, **flags, progress=display.shown)
-    return _judge_run(folder, run.model, flags.get("device", "auto"), display, flags.get("data"))
+    return _evaluate_run(folder, run.model, flags.get("device", "auto"), display, flags.get("data"))
 
 
-def judge(model: str, display: Display, **options: Any) -> Evaluation:
+def evaluate_model(model: str, display: Display, **options: Any) -> Evaluation:
     """Evaluate any model. A finished run that has no verdict yet keeps its standard one."""
     result = evaluate(model, **options, progress=display.shown)
     if "out" in options:
@@ -125,7 +125,7 @@ def _usual_folder(config: Config) -> Path:
     return Path("runs", f"{stem}-{short_name(config.method)}")
 
 
-def _judge_run(
+def _evaluate_run(
     folder: Path, network: nn.Module, device: str, display: Display, moved: str | None = None
 ) -> Evaluation:
     run, world = RunFolder(folder), join_world()

@@ -66,7 +66,7 @@ def evaluate(
         if masking:
             curves = masking_curves(target, **options)
             return o.say(json.dumps(asdict(curves)) if as_json else str(curves))
-        result = jobs.judge(target, display, **options)
+        result = jobs.evaluate_model(target, display, **options)
     o.show(result, as_json)
     if has_floor and (reasons := result.unmet(*floors)):
         print("\n".join(map(o.plain, reasons)), file=sys.stderr)

@@ -30,7 +30,7 @@ def train(
         from unshaken import jobs
 
         given = o.given(**flags, out=out, trust=trust)
-        o.show(jobs.train_and_judge(config, given, display), as_json)
+        o.show(jobs.train_and_evaluate(config, given, display), as_json)
 
 
 @o.with_flags(Config, role=Role.RESUMABLE)
@@ -52,4 +52,4 @@ def resume(
         from unshaken import jobs
 
         given = o.given(**flags, model=model, method=method, data=data, val=val, trust=trust)
-        o.show(jobs.resume_and_judge(run, given, display), as_json)
+        o.show(jobs.resume_and_evaluate(run, given, display), as_json)

@@ -21,7 +21,7 @@ from unshaken.errors import InputError
 from unshaken.evaluation import png, suites
 from unshaken.evaluation.api import Budget, ready_to_run
 from unshaken.evaluation.logit_reader import LogitReader
-from unshaken.evaluation.repairs import Repair, Watched
+from unshaken.evaluation.repairs import Repair, RepairingMode
 from unshaken.evaluation.request import opened
 from unshaken.progress import Display
 from unshaken.runs import files
@@ -112,7 +112,7 @@ def attack_pictures(
         for start in range(0, len(paths), target_model.batch_size):
             clean, labels = request.batch(slice(start, start + target_model.batch_size))
             rounded = png.to_bytes(run(clean, labels), clean, threat)
-            after = target_model.judge(as_floats(rounded, clean.dtype))[0].tolist()
+            after = target_model.classify(as_floats(rounded, clean.dtype))[0].tolist()
             for row, (pixels, label) in enumerate(zip(rounded, after, strict=True), start):
                 fools = label != answers[row].label
                 file = folder / f"{stems[row]}{'' if fools else '-failed'}.png"
@@ -148,7 +148,7 @@ def _source(paths: list[str], labels: Tensor) -> Source:
 def _answers(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
     """Probabilities and classes, whether the model returns logits or has squashed them."""
     doubled = at_least_two(images).contiguous()
-    with Watched(Repair.NONE, doubled) as watched:
+    with RepairingMode(Repair.NONE, doubled) as watched:
         output = logits_in(model(doubled))
     logits = LogitReader.of(output, watched.seen, len(doubled)).logits(
         output, watched.seen, len(doubled)

@@ -83,7 +83,7 @@ def evaluate(
             identity = {**hashes, "budget": budgets, "suite": suite_name, "seed": options.seed}
             sources = (entry.source.model for entry in entries if isinstance(entry, Transfer))
             identity["source model"] = [models.digest(source) for source in sources]
-            logits = target_model.judge(request.batch(slice(PROBE_IMAGES))[0])[1]
+            logits = target_model.classify(request.batch(slice(PROBE_IMAGES))[0])[1]
             world.on_leader(lambda: stack.enter_context(store.evaluating(identity, logits)))
 
         tally, overhead = Tally(request.images, request.threats, request.dtype), target_model.passes
@@ -157,7 +157,7 @@ def ready_to_run(
     with ExitStack() as stack:
         run, threat = _with_source(entry, request, stack), request.threats[0]
         assert callable(run)
-        if target_model.blind and getattr(run, "needs_gradient", True):
+        if target_model.lacks_gradient and getattr(run, "needs_gradient", True):
             raise InputError(
                 "No gradient reaches the model's input, so this attack would do nothing. "
                 "Use square, spsa or transfer."

@@ -61,7 +61,7 @@ def masking_curves(
             for size in loss:
                 points = Fgsm()(target_model, images, classes, Threat(size, nominal.norm))
                 loss[size] += float(
-                    losses.cross_entropy(target_model.judge(points)[1], classes).sum()
+                    losses.cross_entropy(target_model.classify(points)[1], classes).sum()
                 )
             for size in accuracy:
                 verifier = Verifier(target_model, Threat(size, nominal.norm), images, classes)

@@ -49,7 +49,7 @@ class PairTable:
         """Per pair, the lowest lead at any point so far."""
         self.closest = verifier.images.clone()
         """Per image, the point where its margin was lowest."""
-        self.rough = verifier.target_model.rough
+        self.in_bfloat16 = verifier.target_model.in_bfloat16
         """While this is set, a climb takes its gradients from it, except in its last quarter."""
 
     @property
@@ -93,8 +93,8 @@ class PairTable:
         for batch, region, tracker in self._batches(images):
             objective = partial(_target_lead, targets[batch], tracker.labels)
             slope = exact = backprop(tracker, objective)
-            if self.rough:
-                slope = _switching(backprop(self.rough, objective), steps - steps // 4, exact)
+            if self.in_bfloat16:
+                slope = _switching(backprop(self.in_bfloat16, objective), steps - steps // 4, exact)
             slope = blurred(slope, region, steps, blur)
             rule = rules.heavy_ball(region, sizes, MOMENTUM)
             tracker.query(ascend(slope, rule, start(region, images[batch]), steps))

@@ -60,7 +60,7 @@ def save_pictures(
         pictures = to_bytes(examples[chunk][index], clean, threat)
         rounded = as_floats(pictures, examples.dtype)
         inside = (threat.length(rounded - clean) <= threat.eps + ROUNDING).tolist()
-        predictions = target_model.judge(rounded.to(target_model.device))[0].tolist()
+        predictions = target_model.classify(rounded.to(target_model.device))[0].tolist()
         for row, number in enumerate((index + chunk.start).tolist()):
             label = int(result.labels[number])
             fools = predictions[row] != label

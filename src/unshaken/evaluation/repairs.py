@@ -28,7 +28,7 @@ class Repair(IntEnum):
     """Hide the graph from the model, which may hand its input to NumPy or Pillow."""
 
 
-class Watched(Interceptor):
+class RepairingMode(Interceptor):
     """Sees each PyTorch call of one forward pass."""
 
     def __init__(self, repair: Repair, images: Tensor) -> None:

@@ -75,7 +75,7 @@ def opened(
         probe, _ = whole.batch(rows[:PROBE_IMAGES])
         with examined(whole.model, probe, whole.threats[0], options.batch_size) as target_model:
             labelled = labelled_for(
-                lambda pixels: target_model.judge(as_floats(pixels.to(device), whole.dtype))[0],
+                lambda pixels: target_model.classify(as_floats(pixels.to(device), whole.dtype))[0],
                 whole.images,
                 loaded.preprocessing_with(target_model.classes),
                 target_model.classes,

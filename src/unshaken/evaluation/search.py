@@ -33,7 +33,7 @@ LEAST = (
 )
 MOST = 50  # passes per survivor that a heat may spend before it must break images to go on
 CROWD = 150  # fewer survivors get the allowance of this many
-ROUGH = 0.04  # a gain, after the first heat, that ordinary models stay below
+MISLEADING_GAIN = 0.04  # a gain, after the first heat, that ordinary models stay below
 USELESS = 0.25  # a gain by squares which shows that the gradients told us next to nothing
 
 
@@ -46,7 +46,7 @@ def full(verifier: Verifier, tick: Tick) -> None:
 
 
 def _misleading(gains: list[float]) -> bool:
-    return max(gains[1:], default=0) > ROUGH
+    return max(gains[1:], default=0) > MISLEADING_GAIN
 
 
 class Search:
@@ -59,10 +59,10 @@ class Search:
 
     def run(self, climbs: Climbs, queries: tuple[int, ...], tick: Tick) -> None:
         verifier = self.verifier
-        if not verifier.target_model.blind:
+        if not verifier.target_model.lacks_gradient:
             self._heats(climbs, queries, tick)
         if queries:
-            useless = verifier.target_model.blind or self.gain > USELESS
+            useless = verifier.target_model.lacks_gradient or self.gain > USELESS
             self._search_blindly(verifier.surviving.clone() if useless else self.pair_table.unmoved)
 
     def _heats(self, climbs: Climbs, queries: tuple[int, ...], tick: Tick) -> None:
@@ -73,7 +73,7 @@ class Search:
         for steps, blurs in climbs:
             # The last heat checks the others. Where gradients mislead, any iterate may be the best.
             if steps == CLIMBS[-1][0] or _misleading(gains):
-                self.pair_table.rough = None
+                self.pair_table.in_bfloat16 = None
             with verifier.stage(f"climbs of {steps} steps"):
                 self._first_step(self.pair_table.at_start < self._reach())
                 self._climbing_heat(steps, blurs, SLACK / previous)

@@ -16,7 +16,7 @@ from unshaken.errors import InputError
 from unshaken.evaluation import findings
 from unshaken.evaluation.batching import batching_on
 from unshaken.evaluation.logit_reader import Inner, LogitReader
-from unshaken.evaluation.repairs import Repair, Watched, mend
+from unshaken.evaluation.repairs import Repair, RepairingMode, mend
 from unshaken.findings import Finding
 from unshaken.runtime import Runtime, duplicate, evaluation_mode, graph, keeping_buffers
 from unshaken.runtime.hardware import allows_channels_last, at_least_two, call_model, has_bfloat16
@@ -64,10 +64,10 @@ class TargetModel:
         self.findings: list[Finding] = []
         self.margin_noise = 0.0
         """For a random model, how far a margin may be off."""
-        self.blind = False
+        self.lacks_gradient = False
         """No repair gave it a gradient."""
         self.batching, self.batch_size = batching_on(probe.device), 2
-        self.rough: Model | None = None
+        self.in_bfloat16: Model | None = None
         """The same in bfloat16, where that is safe and quick. Only its gradients are of use."""
         self._runtime = Runtime(probe.device)
         self._repair, self._reader, self._scale = Repair.NONE, LogitReader(), 1.0
@@ -79,7 +79,7 @@ class TargetModel:
             self._runtime = self._in_best_layout(self._runtime, probe)
         elif self._tolerates_bfloat16(probe):
             reduced = self._in_best_layout(Runtime(self.device, bfloat16=True), probe)
-            self.rough = partial(self._attacked, reduced)
+            self.in_bfloat16 = partial(self._attacked, reduced)
         draws = SEARCH_DRAWS if self.margin_noise else 1
         self.batch_size = batch_size or self.batching.batch_size(self, probe, draws)
 
@@ -94,7 +94,7 @@ class TargetModel:
     def _attacked(self, runtime: Runtime, images: Tensor) -> Tensor:
         count, images = len(images), self.batching.padded(at_least_two(images), self.batch_size)
         images = runtime.place(images)
-        if self.blind and images.requires_grad:
+        if self.lacks_gradient and images.requires_grad:
             return (self(images.detach()) + 0 * images[:, :1, 0, 0])[:count]
         if images.requires_grad:
             images = images.clone()  # for the hook; a view would lose a grey image's layout
@@ -108,7 +108,7 @@ class TargetModel:
         return logits[:count]
 
     @torch.no_grad()
-    def judge(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def classify(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The model's own predictions in full precision (-1 for NaN), and their logits."""
         predictions, all_logits = [], []
         for batch in images.split(self.batch_size):
@@ -129,7 +129,7 @@ class TargetModel:
 
     def _call(self, images: Tensor, watch: bool) -> tuple[Tensor, Inner]:
         self._count(len(images))
-        watched = Watched(self._repair if images.requires_grad else Repair.NONE, images)
+        watched = RepairingMode(self._repair if images.requires_grad else Repair.NONE, images)
         # A model may change its input in place, so it gets a copy.
         given = (images.detach() if watched.repair == Repair.DETACHED else images).clone()
         unfused = optimized_execution(False)  # fused TorchScript would hide its graph
@@ -175,8 +175,8 @@ class TargetModel:
             if best[0] and (still_dead := self._try_gradient(probe)[0]) < best[0]:
                 best = (still_dead, repair, self._reader)
         still_dead, self._repair, self._reader = best
-        self.blind = still_dead == len(probe)
-        if self.blind:
+        self.lacks_gradient = still_dead == len(probe)
+        if self.lacks_gradient:
             self.findings.append(findings.no_gradient(fault))
         elif still_dead < dead:
             self.findings.append(findings.gradient_repaired(fault))
@@ -214,7 +214,12 @@ class TargetModel:
             self.findings.append(findings.BATCH_DEPENDENT)
 
     def _tolerates_bfloat16(self, probe: Tensor) -> bool:
-        odd = self._repair or self.blind or self.margin_noise or self._reader != LogitReader()
+        odd = (
+            self._repair
+            or self.lacks_gradient
+            or self.margin_noise
+            or self._reader != LogitReader()
+        )
         reduced = replace(self._runtime, bfloat16=True)
         if odd or probe.dtype != torch.float32 or not has_bfloat16(self.device):
             return False
@@ -229,7 +234,7 @@ class TargetModel:
             return bool(error < 0.02 * (exact.amax(1) - exact.amin(1)).median())
 
     def _in_best_layout(self, runtime: Runtime, probe: Tensor) -> Runtime:
-        if self._repair or self.blind or not allows_channels_last(self.device):
+        if self._repair or self.lacks_gradient or not allows_channels_last(self.device):
             return runtime
         self._count(2 * len(probe := probe[:2]))
         faster = replace(runtime, channels_last=True)

@@ -50,7 +50,7 @@ class Verifier:
         self.examples = images.clone()
         """Per image, the verified example, or else the image itself."""
         with self.stage("clean"):
-            self.clean_predictions, self.clean_logits = target_model.judge(images)
+            self.clean_predictions, self.clean_logits = target_model.classify(images)
             self.surviving = self.clean_predictions == labels
         self.predictions = self.clean_predictions.clone()
         self.margins = losses.margin(self.clean_logits, labels)
@@ -80,7 +80,7 @@ class Verifier:
         points = self.threat.around(images).project(candidates.where(~candidates.isnan(), images))
         if not (points - candidates).abs().max() <= ROUNDING:
             self.findings.append(findings.out_of_bounds(self.stages[-1].name))
-        predictions, logits = self.target_model.judge(points)
+        predictions, logits = self.target_model.classify(points)
         self.approach(rows, losses.margin(logits, self.labels[rows]))
         winners = first_of_each(rows, (predictions != self.labels[rows]) & self.surviving[rows])
         self.examples[rows[winners]] = points[winners]

@@ -17,7 +17,7 @@ class BoundaryTracker:
     def __init__(self, labels: Tensor, keep: BoundaryIterate | None) -> None:
         self.labels = labels
         self.keep = keep
-        self.holding = torch.ones_like(labels, dtype=torch.bool)
+        self.uncrossed = torch.ones_like(labels, dtype=torch.bool)
         """Per image: every iterate so far was classified correctly."""
         self.step = torch.zeros_like(labels)
         """Per image: the first misclassified iterate, or the attack's length if there is none."""
@@ -31,18 +31,18 @@ class BoundaryTracker:
             right = logits.argmax(1) == self.labels
             if self.keep:
                 self._note(points.detach(), logits.detach(), right)
-            self.holding = self.holding & right
-            self.step = self.step + self.holding
+            self.uncrossed = self.uncrossed & right
+            self.step = self.step + self.uncrossed
             return logits
 
         return watched
 
     def examples(self, latest: Tensor) -> Tensor:
         """The boundary examples, with `latest` for the images that never crossed."""
-        return self._replaced(latest, self.holding)
+        return self._replaced(latest, self.uncrossed)
 
     def _note(self, points: Tensor, logits: Tensor, right: Tensor) -> None:
-        taken = self.holding
+        taken = self.uncrossed
         if self.keep == "last-right":
             taken = taken & right
         elif self.keep == "nearest":

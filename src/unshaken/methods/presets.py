@@ -30,10 +30,10 @@ PRESETS: dict[str, Method] = {}
 SUMMARIES: dict[str, str] = {}
 
 
-def method(name: str | Method, **changes: Any) -> Method:
+def method(preset: str | Method, /, **changes: Any) -> Method:
     """The preset of this name, with any of its parts or settings changed."""
-    preset = name if isinstance(name, Method) else choose("method", name, PRESETS)
-    return preset.but(**changes)
+    start = preset if isinstance(preset, Method) else choose("method", preset, PRESETS)
+    return start.but(**changes)
 
 
 def _name(name: str, summary: str, value: Method) -> Method:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -133,15 +133,26 @@ class Network:
             partial(self.runtime.forward, self.module),
             images,
             use_reentrant=False,
-            context_fn=lambda: (nullcontext(), self._repeating(training)),
+            context_fn=lambda: (nullcontext(), _Recomputing(self, training)),
         )
 
-    @contextmanager
-    def _repeating(self, training: bool) -> Iterator[None]:
-        if self.module.training != training:
-            self.set_mode(training)
-        with keeping_buffers(self.module):
-            yield
+
+class _Recomputing:
+    """Repeats a pass in its own mode, and leaves the running statistics alone.
+
+    It is entered once for each backward pass, and a loss term may take gradients of its own.
+    """
+
+    def __init__(self, network: Network, training: bool) -> None:
+        self._network, self._training, self._stack = network, training, ExitStack()
+
+    def __enter__(self) -> None:
+        if self._network.module.training != self._training:
+            self._network.set_mode(self._training)
+        self._stack.enter_context(keeping_buffers(self._network.module))
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
 
 
 def _is_frozen(norm: _NormBase, model: nn.Module) -> bool:

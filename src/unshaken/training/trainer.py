@@ -190,7 +190,7 @@ class Trainer:
             return
         adversarial = step.images["adversarial"] = attack(step)
         if step.boundary.has_watched:
-            step.diagnostics.record("crossed_share", ~step.boundary.holding)
+            step.diagnostics.record("crossed_share", ~step.boundary.uncrossed)
             step.diagnostics.record("crossing_step", step.boundary.step)
         if step.boundary.keep:
             step.images["boundary"] = step.boundary.examples(adversarial)
