@@ -2,7 +2,7 @@
 
 A case is one of zoo.py's models, or a published one from the folder given as --reference.
 With --reuse 1, AutoAttack's verdicts and times come from the last run's files in --work.
-With --pace gpu, the suite searches as it does on a card, on a CPU that has bfloat16.
+With --batching gpu, the suite searches as it does on a GPU, on a CPU that has bfloat16.
 """
 
 import json

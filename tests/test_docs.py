@@ -2,12 +2,13 @@
 
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
-from unshaken import attacks, models, parts, studies
-from unshaken.config import Config
+import unshaken
+from unshaken import attacks, models, studies
 from unshaken.data import NAMED_DATA
 from unshaken.methods.presets import PRESETS
 from unshaken.studies.format import Figure, Grid, Measure
@@ -41,6 +42,12 @@ def test_the_example_study_runs(command, npz):
     assert code == 0 and len(json.loads(out)["cells"]) == 12
 
 
+def test_the_reference_is_what_the_source_gives():
+    made = runpy.run_path(ROOT / "scripts/reference.py")["page"]()
+    assert (ROOT / "docs/reference.md").read_text("utf-8") == made, "run scripts/reference.py"
+    assert all(f"### {name}\n" in made for name in {*unshaken.__all__} - {"parts"})
+
+
 def test_links_lead_somewhere():
     for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
@@ -58,16 +65,11 @@ def test_links_lead_somewhere():
     ("page", "names"),
     [
         ("methods.md", PRESETS),
-        (
-            "methods.md",
-            {key for name in parts.__all__ for key in getattr(parts, name).model_fields},
-        ),
         ("evaluation.md", attacks.ATTACKS),
         ("models.md", models.ARCHITECTURES),
         ("data.md", NAMED_DATA),
         ("studies.md", studies.summaries()),
         ("studies.md", {*Measure.model_fields, *Figure.model_fields, *Grid.model_fields}),
-        ("training.md", Config.model_fields),
     ],
 )
 def test_every_name_is_documented(page, names):

@@ -217,7 +217,7 @@ def test_the_ablations_change_the_attack_as_they_should():
     [
         ("at-te-bs", {"attack": None}, "no attack makes any"),
         ("clean", {"attack": {"kind": "pgd"}}, "no loss term reads the attack's images"),
-        ("clean", {"perturbation": {}}, "weight perturbation climbs"),
+        ("clean", {"perturbation": {}}, "weight perturbation maximises"),
         ("trades", {"loss": [parts.Consistency(distance="kl", weight=1)]}, "reads the labels"),
         ("trades", {"attack": {"start": "clean"}}, "KL has no gradient"),
         ("nuat", {"loss": [parts.CrossEntropy()]}, "give the attack its own weight"),

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from unshaken.evaluation.api import attack, evaluate
     from unshaken.evaluation.masking import masking_curves
     from unshaken.evaluation.result import Evaluation
+    from unshaken.findings import Finding
     from unshaken.methods import parts
     from unshaken.methods.method import Method
     from unshaken.methods.presets import method
@@ -27,6 +28,7 @@ __version__ = "0.3.0"
 __all__ = [
     "Epoch",
     "Evaluation",
+    "Finding",
     "InputError",
     "Interrupted",
     "Method",
@@ -54,6 +56,7 @@ __all__ = [
 _HOMES = {
     "Epoch": "training.callbacks",
     "Evaluation": "evaluation.result",
+    "Finding": "findings",
     "Method": "methods.method",
     "Run": "training.loop",
     "Standardise": "models",

@@ -22,7 +22,7 @@ class TrainingError(RuntimeError):
 
 
 class DivergedError(TrainingError):
-    """Resuming would only repeat it."""
+    """The loss or the weights are no longer finite. Resuming would only repeat that."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""What the commands do: the library's calls, strung together."""
+"""The work of each command, as a sequence of the library's calls."""
 
 import os
 import re
@@ -72,7 +72,7 @@ def evaluate_model(model: str, display: Display, **options: Any) -> Evaluation:
 
 
 def labels_from_flag(text: str) -> dict[str, Any] | str:
-    """A YAML or JSON file, NAME=CLASS,NAME=CLASS, or an order."""
+    """Read `--labels`: a YAML or JSON file, NAME=CLASS,NAME=CLASS, or the name of an order."""
     if text in get_args(ClassOrder):
         return text
     if "=" not in text or os.path.isfile(text):  # noqa: PTH113 (Path raises on a long text)
@@ -82,7 +82,7 @@ def labels_from_flag(text: str) -> dict[str, Any] | str:
 
 
 def catalogue(kind: str) -> dict[str, str]:
-    """Names, each with a line about it."""
+    """The names that `unshaken list` shows, each with its summary."""
     from unshaken import studies  # which no other job should wait for
 
     kinds = {
@@ -100,7 +100,7 @@ def catalogue(kind: str) -> dict[str, str]:
 
 
 def _merge(file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """A flag also displaces what the file says only about the thing that the flag replaces."""
+    """Flags override a file. One that replaces the model or method also drops their settings."""
     belongs_to = {"parts": "method", **dict.fromkeys(Config.about(Role.OF_MODEL), "model")}
     rivals = ("epochs", "minutes")
     replaced = {
@@ -141,9 +141,9 @@ def _evaluate_run(
                 progress=display.shown,
             )
     except Interrupted as stop:
-        way_on = how_to_continue(run.path, config, world)
+        advice = how_to_continue(run.path, config, world)
         raise Interrupted(
-            f"Stopped after training, which is saved. {way_on}", stop.signal
+            f"Stopped after training, which is saved. {advice}", stop.signal
         ) from None
     _keep_first_verdict(result, run, display)
     return result

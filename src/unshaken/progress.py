@@ -1,4 +1,4 @@
-"""What a long call tells the person waiting. It all goes to stderr."""
+"""Progress bars and messages, which all go to stderr."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 SECONDS_BETWEEN_LOG_LINES = 10
 
 Tick = Callable[[float], None]
-"""Takes the share of some work that is done."""
+"""A function that is told which share of some work is done."""
 
 
 class Display:

@@ -95,11 +95,11 @@ def show(result: "Evaluation", as_json: bool) -> None:
 
 
 def say(text: str) -> None:
-    """On stdout, once however many processes there are."""
+    """Print to stdout, on the first process only."""
     if "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0":
         print(text)
 
 
 def plain(text: str) -> str:
-    """A name that cannot break a table's lines or steer the terminal."""
+    """Escape control characters, so that a name cannot break a line or steer the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

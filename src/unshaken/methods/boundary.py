@@ -14,6 +14,8 @@ BoundaryIterate = Literal["first-wrong", "last-right", "nearest"]
 
 
 class BoundaryTracker:
+    """Watches an attack's passes, and keeps each image's boundary example."""
+
     def __init__(self, labels: Tensor, keep: BoundaryIterate | None) -> None:
         self.labels = labels
         self.keep = keep

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Clock:
-    """A run of a fixed number of epochs."""
+    """The position in a run of a fixed number of epochs."""
 
     def __init__(self, epochs: int, batches: int) -> None:
         self.epochs = epochs

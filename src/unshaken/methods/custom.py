@@ -14,12 +14,14 @@ from unshaken.methods.hooks import Context, Hook, Part
 
 
 class UserPart(Part):
+    """What a user's loss terms, attacks and schedules have in common."""
+
     kind: Literal["custom"] = "custom"
     name: str
     """What metrics and reports call it."""
     function: Callable[..., Any] | None = Field(None, exclude=True)
     layers: tuple[str, ...] = ()
-    """Those whose output it reads. The function may name them too, in an attribute `layers`."""
+    """The layers whose output it reads. The function may also name them, in its own `layers`."""
     recordable: ClassVar[bool] = False
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:

@@ -19,6 +19,8 @@ RESERVED = (
 
 
 class Diagnostics:
+    """Sums that become the columns of metrics.csv at the end of an epoch."""
+
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, int] = {}
@@ -52,7 +54,7 @@ class Diagnostics:
         return {"sums": {k: v.cpu() for k, v in self._sums.items()}, "counts": self._counts}
 
     def restore(self, states: Iterable[dict[str, Any]], device: torch.device) -> None:
-        """Become the sum of these."""
+        """Replace the sums by the total of these states."""
         self._sums, self._counts = {}, {}
         for state in states:
             self._merge(

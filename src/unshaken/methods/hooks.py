@@ -99,6 +99,8 @@ class Hook:
 
 
 class Part(Settings):
+    """A piece of a method: a frozen value that a config file can spell out."""
+
     recordable: ClassVar[bool] = True
     """A step with this part may be replayed from a graph."""
     widens_augmentation: ClassVar[bool] = False

@@ -50,7 +50,7 @@ def train(
     training images to hold out. Settings left at None come from the method, the model and the
     data. Nothing is written unless `out` names a folder.
     """
-    names, objects = _sort(trust, model=model, data=data, val=val, method=method)
+    names, objects = _names_and_objects(trust, model=model, data=data, val=val, method=method)
     config = Config(**names, **Config.take(settings))
     output = None if out is None else OutputFolder(Path(out))
     return train_from(config, output, objects, join_world(distributed), progress, callbacks)
@@ -86,7 +86,7 @@ def resume(
             f"The method of {run.path} is {config.method}, and resuming a run never runs code that "
             "it names. Pass the method again: method=... in Python, or --method FILE.py:CALLABLE."
         )
-    names, objects = _sort(trust, model=model, data=data, val=val, method=method)
+    names, objects = _names_and_objects(trust, model=model, data=data, val=val, method=method)
     changes = Config.take(settings)
     if "device" in changes:
         world.device(changes["device"])  # one that is asked for must be there
@@ -113,11 +113,13 @@ def train_from(
         stored = RunFolder(output.path)
     with isolated(config.seed, device), reusing_memory(), ExitStack() as stack:
         with advising_on_memory("Lower image_size, or use a smaller model."):
-            plan = _agreed(make_plan(config, objects, device, world, display, stored))
+            plan = _checked_across_processes(
+                make_plan(config, objects, device, world, display, stored)
+            )
             loop = Loop(plan, display, start, callbacks)
         folder = world.on_leader(lambda: stack.enter_context(output.held(plan))) if output else None
         if folder and world.on_leader(lambda: folder.info().finished):
-            # In the plain layout, as a run delivers it: the other rounds differently.
+            # A run delivers the plain layout, and channels-last would round differently.
             model = Runtime(device).arrange(plan.model).to(plan.home)
             return _finished(folder, model, objects.trust)
         display.say(summary(plan))
@@ -129,12 +131,12 @@ def _finished(run: RunFolder, model: nn.Module | str | None, trust: bool) -> Run
     return Run(best, run.history(), run.config(), info.best_epoch or 0, info.found, run.path)
 
 
-def _agreed(plan: Plan) -> Plan:
-    """Processes with different data or settings would train on, and silently go wrong."""
+def _checked_across_processes(plan: Plan) -> Plan:
+    """Refuse processes whose data or settings differ, since they would silently go wrong."""
     hashes = plan.info.hashes
     ours = plan.config.model_dump(exclude={*Config.about(Role.PATH)})
-    views = plan.world.all_gather(ours | {"data": hashes["data"], "val": hashes["val"]})
-    if differing := [key for key in views[0] if any(view[key] != views[0][key] for view in views)]:
+    plans = plan.world.all_gather(ours | {"data": hashes["data"], "val": hashes["val"]})
+    if differing := [key for key in plans[0] if any(each[key] != plans[0][key] for each in plans)]:
         raise InputError(f"The processes differ in: {', '.join(differing)}. Give all the same.")
     return plan
 
@@ -152,8 +154,8 @@ def _checked_callbacks(
     return listed
 
 
-def _sort(trust: bool, **arguments: Any) -> tuple[dict[str, Any], Objects]:
-    """Names, which a config can hold, apart from Python objects, which it cannot."""
+def _names_and_objects(trust: bool, **arguments: Any) -> tuple[dict[str, Any], Objects]:
+    """Separate names, which a config can hold, from Python objects, which it cannot."""
     names, objects = {}, {}
     for key, value in arguments.items():
         if isinstance(value, str | PathLike):

@@ -23,7 +23,7 @@ READ_AHEAD = 3
 
 class Batch(NamedTuple):
     images: Tensor
-    """In [0, 1]."""
+    """Their pixels are in [0, 1]."""
     labels: Tensor
     indices: Tensor
     """Each image's position in the caller's data."""
@@ -39,6 +39,8 @@ def batch_sizes(count: int, size: int) -> list[int]:
 
 
 class Batches:
+    """Serves a set of images in batches, in order or shuffled and augmented."""
+
     def __init__(
         self, images: Images, runtime: Runtime, dtype: torch.dtype, augment: str = "none"
     ) -> None:
@@ -61,7 +63,7 @@ class Batches:
     ) -> Iterator[Batch]:
         """This process's share of an epoch's batches, after the first `skip` of them.
 
-        Order and augmentation follow from the seed alone, whatever the size of the team.
+        Order and augmentation follow from the seed alone, whatever the number of processes.
         """
         chance, count = torch.Generator().manual_seed(seed), len(self.labels)
         order = torch.randperm(count, generator=chance)

@@ -22,10 +22,10 @@ class Best:
 
     epoch: int = 0
     rank: tuple[float, ...] = ()
-    """The highest of any epoch."""
+    """The highest rank that any epoch has reached."""
     weights: dict[str, Tensor] | None = None
     own_rank: tuple[float, ...] = ()
-    """Leeway may have left it below the highest."""
+    """The rank of the kept epoch, which leeway may have left below the highest."""
     temperature: float = 1.0
 
     def consider(self, epoch: int, score: Score, network: Network, selection: Selection) -> None:
@@ -51,7 +51,11 @@ class Best:
 
 
 class EpochSelector:
-    """Its dicts go by `live`: false for the delivered weights, true for those beside an average."""
+    """Validates each epoch, and remembers the best one.
+
+    The key of its dicts is `live`: false for the delivered weights, and true for the weights in
+    training when an average is delivered in their place.
+    """
 
     def __init__(self, plan: Plan, context: Context) -> None:
         self.plan, self.context, self.history = plan, context, context.history

@@ -22,6 +22,8 @@ from unshaken.user_code import names_code
 
 
 class Checkpointer:
+    """Writes the state that resuming needs, and after each epoch the weights and metrics."""
+
     def __init__(
         self, folder: RunFolder, trainer: Trainer, selector: EpochSelector, delivery: Delivery
     ) -> None:

@@ -1,4 +1,4 @@
-"""From weights in training to the model that a user gets: calibrated, and knowing its history."""
+"""Turn weights in training into what a user gets: a calibrated model with its provenance."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -19,6 +19,8 @@ Weights = Mapping[str, Tensor]
 
 
 class Delivery:
+    """Makes the model of `Run` and `Epoch`, and the weights files of a run folder."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
 
@@ -53,5 +55,5 @@ class Delivery:
         return calibration.head_tensors(self._plain_copy(), example)
 
     def _plain_copy(self) -> nn.Module:
-        """In the plain layout, as `load` gives it: the other one rounds differently."""
+        """A copy in the plain layout, as `load` gives it. Channels-last rounds differently."""
         return Runtime(self.plan.runtime.device).arrange(duplicate(self.plan.model).eval())

@@ -58,6 +58,8 @@ class Run:
 
 
 class Loop:
+    """Runs a plan's epochs. After each, it validates, saves and calls back."""
+
     def __init__(
         self, plan: Plan, display: Display, start: float, callbacks: Sequence[Callback] = ()
     ) -> None:
@@ -105,7 +107,7 @@ class Loop:
                     self._close_epoch()
                 if self.checkpoints:
                     self.checkpoints.finish()
-                self._heed_signals()
+                self._stop_if_signalled()
         except (TrainingError, OSError) as error:
             raise self._with_what_was_kept(error) from error.__cause__
         return self._result()
@@ -178,7 +180,7 @@ class Loop:
             if clock.finished or clock.batch == 0:
                 return
             if self.checkpoints:
-                self._pause_if_due()
+                self._save_if_due()
 
     def _close_epoch(self) -> None:
         if (row := self.selector.validate()) is None:
@@ -187,7 +189,7 @@ class Loop:
         self._save(epoch_is_new=True)
         self.display.say(EPOCH_LINE.format_map(row | {"time": duration(row["seconds"])}))
         self.world.on_leader(lambda: self._announce(row))
-        self._heed_signals()
+        self._stop_if_signalled()
 
     def _announce(self, row: dict[str, float]) -> None:
         self._charts(row)
@@ -203,8 +205,8 @@ class Loop:
             self.checkpoints.save(position | {"seconds": self._seconds}, epoch_is_new)
             self._saved_at = time.monotonic()
 
-    def _pause_if_due(self) -> None:
-        """Within an epoch. All processes must decide alike."""
+    def _save_if_due(self) -> None:
+        """Save within an epoch if that is due, or stop at a signal. All processes decide alike."""
         overdue = time.monotonic() - self._saved_at > 60 * self.plan.config.checkpoint_minutes
         signal, due = self.world.max(self._pending.signal, overdue)
         if signal or due:
@@ -212,16 +214,16 @@ class Loop:
         if signal:
             raise self._interruption(signal)
 
-    def _heed_signals(self) -> None:
-        """Just after a save."""
+    def _stop_if_signalled(self) -> None:
+        """Stop if a signal has come. The run must just have been saved."""
         (signal,) = self.world.max(self._pending.signal)
         if signal:
             raise self._interruption(signal)
 
     def _interruption(self, signal: float) -> Interrupted:
-        return Interrupted(f"Stopped, and saved. {self._way_on()}", int(signal))
+        return Interrupted(f"Stopped, and saved. {self._how_to_continue()}", int(signal))
 
-    def _way_on(self) -> str:
+    def _how_to_continue(self) -> str:
         assert self._path is not None
         return how_to_continue(self._path, self.plan.config, self.world)
 
@@ -238,7 +240,7 @@ class Loop:
         run = self._result(finished=False) if epochs else None
         if self._path and not isinstance(error, DivergedError):
             kind = LostContactError if isinstance(error, LostContactError) else TrainingError
-            return kind(f"{error} The last checkpoint is intact. {self._way_on()}", run)
+            return kind(f"{error} The last checkpoint is intact. {self._how_to_continue()}", run)
         where = self._path or "this error's `run`"
         kept = f"The run up to epoch {epochs} is kept in {where}."
         kind = DivergedError if isinstance(error, DivergedError) else TrainingError

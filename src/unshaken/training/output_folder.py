@@ -1,4 +1,4 @@
-"""Decide whether a run may write to a folder: a new one, or one that holds its own beginning."""
+"""Decide whether a run may write to a folder: a new one, or one where the same run began."""
 
 import os
 from collections.abc import Iterator
@@ -20,6 +20,8 @@ from unshaken.training.plan import Plan
 
 @dataclass(frozen=True)
 class OutputFolder:
+    """Where a run is to be written, and under which conditions."""
+
     path: Path
     numbered: bool = False
     """If `path` is taken by another run, try PATH-2, PATH-3 and so on."""

@@ -31,13 +31,15 @@ class Objects:
 
     @property
     def home(self) -> torch.device:
-        """Where the caller gets the trained model: beside the one that they gave."""
+        """The device of the caller's model, where the trained one is delivered."""
         weights = () if self.model is None else self.model.parameters()
         return next((weight.device for weight in weights), torch.device("cpu"))
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A run with every default settled, its data read and its model built."""
+
     config: ResolvedConfig
     info: RunInfo
     method: Method

@@ -24,6 +24,8 @@ Load = Callable[..., Images]
 
 @dataclass(frozen=True)
 class Splits:
+    """A run's training, validation and test images."""
+
     everything: Images
     """The data's training split, before any of it is held out."""
     training: Images

@@ -30,6 +30,8 @@ EARLY_STOP_PROBE = Selection(attack="pgd", steps=5)
 
 @dataclass(frozen=True)
 class Score:
+    """Accuracy on the validation images, and the temperature that calibrates them."""
+
     clean: float
     robust: float
     one_class: bool

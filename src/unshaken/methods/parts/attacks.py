@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class TrainingAttack(Part):
+    """The base of every part that makes adversarial images."""
+
     def __call__(self, step: Step) -> Tensor:
         """The adversarial version of the step's clean images."""
         raise NotImplementedError
@@ -39,11 +41,13 @@ class Pgd(TrainingAttack):
     kind: Literal["pgd"] = "pgd"
     steps: Count = 10
     size: Positive | None = None
-    """By default 0.25 for ten steps or more, and 2.5 / steps for fewer."""
+    """The size of a step. By default it is 0.25 for ten steps or more, and else 2.5 / steps."""
     start: Literal["uniform", "corner", "clean", "jitter"] = "uniform"
     noise: NonNegative = 1.0
+    """The size of a uniform or corner start."""
     objective: Literal["cross-entropy", "kl"] = "cross-entropy"
     mode: Literal["eval", "train"] = "eval"
+    """The network's mode during the attack."""
 
     def __call__(self, step: Step) -> Tensor:
         model = step.network.training if self.mode == "train" else step.network.evaluating

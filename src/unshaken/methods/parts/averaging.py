@@ -25,6 +25,8 @@ class Averaging(Part):
 
 
 class Average(Hook):
+    """A copy of the network that moves a little towards the live weights after each step."""
+
     def __init__(self, context: Context, decay: float, epochs_before: int = 0) -> None:
         self.decay, self.epochs_before, self._live = decay, epochs_before, context.network.module
         self.network = Network(duplicate(self._live).eval(), context.network.runtime)

@@ -32,9 +32,11 @@ class Ensembling(Term):
     kind: Literal["ensembling"] = "ensembling"
     views: Annotated[tuple[View, ...], Field(min_length=1)] = ("adversarial",)
     weight: Weight = 30.0
-    """Per class: the paper's w is this times the class count, by which its penalty is divided."""
+    """The weight per class. The paper's w is this times the number of classes."""
     start: Proportion = 0.45
+    """The share of the run after which the term begins."""
     ramp: Annotated[Proportion, Field(gt=0)] = 0.3
+    """The share of the run over which its weight rises."""
     decay: Annotated[Proportion, Field(lt=1)] = 0.9
     reads_labels: ClassVar[bool] = False
 

@@ -26,7 +26,7 @@ class Guard(Part):
     """
 
     gap: Proportion = 0.1
-    """Between training accuracy and the validation images' robust accuracy."""
+    """How far training accuracy must lie above the validation images' robust accuracy."""
     widens_augmentation: ClassVar[bool] = True
 
     def build(self, context: Context) -> Hook:

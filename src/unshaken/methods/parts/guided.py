@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 class _Guidance(TrainingAttack):
     distance: Distance = "nuclear"
     weight: Weight | None = None
-    """By default the weight of the loss's consistency term."""
+    """The weight of the distance. By default it is that of the loss's consistency term."""
     noise: NonNegative = 0.5
+    """The size of the random start."""
 
     def weight_in(self, method: "Method") -> Weight | None:
         shared = (term.weight_of(self.distance) for term in method.loss)
@@ -70,6 +71,7 @@ class Guided(_Guidance):
     alternate: bool = True
     """Leave the distance out on even batches."""
     reference: Literal["train", "eval"] = "train"
+    """The mode of the pass that gives the clean output."""
 
     def __call__(self, step: Step) -> Tensor:
         network, clock = step.network, step.clock
@@ -90,7 +92,7 @@ class TwoStep(_Guidance):
     first_on: Literal["live", "own-average", "delivered-average"] = "live"
     """The weights that the first step attacks, from the second epoch on."""
     decay: Proportion = 0.99
-    """Of the attack's own average."""
+    """The decay of the attack's own average."""
 
     def __call__(self, step: Step) -> Tensor:
         clock, first = step.clock, step.network
@@ -123,6 +125,7 @@ class Hybrid(_Guidance):
 
     kind: Literal["hybrid"] = "hybrid"
     bar: tuple[NonNegative, NonNegative] = (0.7, 1.0)
+    """The threshold at the start and at the end of the fall."""
 
     def __call__(self, step: Step) -> Tensor:
         clock, reference, alarmed = step.clock, step.notes["clean logits"], step.notes["alarmed"]

@@ -100,7 +100,7 @@ def load_moments(
 
 
 def set_rates(optimiser: torch.optim.Optimizer, lr: Scalar, momentum: Scalar | None) -> None:
-    """For the step that follows."""
+    """Set the learning rate, and perhaps the momentum, of the next step."""
     lr = lr.float() if isinstance(lr, Tensor) else lr  # CUDA's fused kernels take no other type
     if isinstance(momentum, Tensor) and isinstance(optimiser, torch.optim.SGD):
         # Its fused kernel takes only a number. Decaying the buffers here comes to the same.

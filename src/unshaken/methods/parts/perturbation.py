@@ -37,13 +37,14 @@ class Perturbation(Part):
     """Adversarial weight perturbation. The defaults are MLCAT's (Yu et al., 2022)."""
 
     size: Positive = 0.01
-    """As a share of the weights' own norm."""
+    """The perturbation's norm, as a share of the weights' own."""
     rounds: Count = 10
     scale: Literal["whole", "per-tensor"] = "whole"
     objective: Literal["small-losses", "cross-entropy", "training-loss"] = "small-losses"
     below: Positive | None = None
     """What counts as a small loss. By default it follows the class count."""
     start: Proportion = 0.0
+    """The share of the run after which it begins."""
 
     def build(self, context: Context) -> Hook:
         if not (weights := perturbable(context.network.module)):
@@ -56,7 +57,7 @@ class Perturbation(Part):
     def objections(self, method: "Method") -> Iterator[str]:
         if method.attack is None and self.objective != "training-loss":
             yield (
-                "the weight perturbation climbs the loss of adversarial images, but no attack "
+                "the weight perturbation maximises the loss of adversarial images, but no attack "
                 "makes any. Add an attack, or set its objective to training-loss."
             )
 
@@ -78,7 +79,7 @@ class Perturbation(Part):
                 torch._foreach_sub_(weights, shift)
 
     def _search(self, step: Step, weights: list[Tensor]) -> list[Tensor]:
-        """Leaves the weights perturbed."""
+        """Find the perturbation by gradient ascent, and leave the weights perturbed."""
         origin = fused.clones(weights)
         radii, ascent = self.size * self._norms(origin), list[Tensor]()
         for _ in range(self.rounds):

@@ -58,6 +58,7 @@ class Curve(Part):
 
 class _Piecewise(Curve):
     points: Points
+    """Values by their position, as in {0: 1, 0.5: 0.1}."""
     moves: Literal["per-epoch", "per-step"]
 
     def position(self, clock: Clock) -> float:
@@ -87,7 +88,7 @@ class Ramp(_Piecewise):
 
 
 class Cyclic(Curve):
-    """Climbs from 0 to 1 at `peak`, then falls to 0 at `end`, while momentum moves the other way.
+    """Rises from 0 to 1 at `peak`, then falls to 0 at `end`, while momentum moves the other way.
 
     From `freeze` on, the cycle stands still, and the value is divided by ten at each of `drops`.
     """

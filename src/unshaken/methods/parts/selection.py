@@ -15,6 +15,6 @@ class Selection(Settings):
     """Attack only this many validation images."""
     by: Literal["robust", "clean"] = "robust"
     leeway: Proportion = 0.0
-    """A later epoch wins unless it is further than this below the peak: less may be chance."""
+    """A later epoch wins unless it is further than this below the best one."""
     stop_on_drop: Proportion | None = None
     """FBF's early stop: end when PGD-5 accuracy on one training batch falls by more than this."""

@@ -28,6 +28,8 @@ def distance(kind: Distance, step: Step, logits: Tensor, reference: Tensor) -> T
 
 
 class Term(Part):
+    """The base of every loss term."""
+
     reads_labels: ClassVar[bool] = True
 
     def __call__(self, step: Step) -> Tensor | float:
@@ -46,6 +48,8 @@ class Term(Part):
 
 
 class CrossEntropy(Term):
+    """The cross-entropy of one view of the batch."""
+
     kind: Literal["cross-entropy"] = "cross-entropy"
     view: View = "adversarial"
     weight: Weight = 1.0
@@ -109,7 +113,7 @@ class Custom(UserPart, Term):
 
     weight: Weight = 1.0
     views: tuple[View, ...] = ()
-    """Needed only for "boundary", which the attack records on request."""
+    """The views that it reads. Only boundary examples must be asked for in this way."""
 
     def reads(self, attacked: bool) -> tuple[View, ...]:
         return self.views or (("adversarial",) if attacked else ())

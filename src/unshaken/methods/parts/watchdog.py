@@ -23,11 +23,15 @@ AUDIT_IMAGES = 48
 
 
 class Watchdog(Part):
-    """Audits the attack now and then. Its shortfall is the share it misses of the audit's harm."""
+    """Compares the training attack with a stronger one now and then, and replaces it if needed.
+
+    The attack's shortfall is the share that it misses of the stronger one's rise in the loss.
+    """
 
     stronger: Annotated[tuple[Pgd, ...], Field(min_length=1)]
     """The attacks to move on to, in order."""
     every: Count = 32
+    """The number of steps between two audits."""
     tolerance: Proportion = 0.28
     """A lasting shortfall above this brings in the next attack."""
     collapse: Proportion = 0.5
@@ -78,7 +82,7 @@ class _WatchdogHook(Hook):
         self.context.attack = self.attacks[self.level]
 
     def _audit_is_due(self) -> bool:
-        """Never during the warm-up, when there is no robustness to lose yet."""
+        """No audit runs during the warm-up, when there is no robustness to lose yet."""
         clock, can_escalate = self.context.clock, self.level + 1 < len(self.attacks)
         warm = clock.progress >= self.context.method.warmup
         return warm and can_escalate and clock.step % self.watchdog.every == 0
