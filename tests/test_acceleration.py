@@ -249,7 +249,9 @@ def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict
     ],
     ids=["an ordinary model", "misleading gradients"],
 )
-def test_which_steps_of_a_climb_are_in_bfloat16(rough_from, expected, victim, monkeypatch):
+def test_which_steps_of_a_gradient_search_are_in_bfloat16(
+    rough_from, expected, victim, monkeypatch
+):
     monkeypatch.setitem(batching.BY_DEVICE, "cpu", batching.ON_GPU)
     monkeypatch.setattr(target_model, "has_bfloat16", lambda _: True)
     monkeypatch.setattr(search, "MISLEADING_GAIN", rough_from)

@@ -87,7 +87,7 @@ def test_named_attacks_see_through_disguises_too(name, victim):
 
 
 def steep_binary_model():
-    """One logit with leads of about 100, on images that eps 0.4 can all break."""
+    """One logit with margins of about 100, on images that eps 0.4 can all break."""
     images, labels = patterns(40, classes=2)
     ends = [images[labels == label].mean(0).flatten() for label in (0, 1)]
     layer = nn.Linear(192, 1).requires_grad_(False)
@@ -229,9 +229,9 @@ def test_steep_hidden_units_do_not_hide_a_linear_models_weakness(squash, on, mon
 
     slopes = (scoring.weight[labels, None] - scoring.weight).detach()
     low, high = ((images.flatten(1)[:, None] + step).clamp(0, 1) for step in (-0.2, 0.2))
-    leads = (
+    margins = (
         (slopes * low.where(slopes > 0, high)).sum(2) + scoring.bias[labels, None] - scoring.bias
     )
-    robust = (leads >= 0).all(1)
+    robust = (margins >= 0).all(1)
     result = unshaken.evaluate(model, (images, labels), eps=0.2, progress=False)
     assert 50 < robust.sum() < 150 and (result.robust & ~robust).sum() <= 1

@@ -50,8 +50,8 @@ def own(npz):
 
 
 def method_in(study, table, row):
-    sections = StudyPlan(read_study(study), StudyOptions(only=[table, row], seeds=1)).sections
-    config = next(sections[0].measurements()).run.config
+    tables = StudyPlan(read_study(study), StudyOptions(only=[table, row], seeds=1)).tables
+    config = next(tables[0].measurements()).run.config
     return config, method_of(config)
 
 

@@ -1,4 +1,4 @@
-"""Functions of logits that attacks climb and methods descend."""
+"""Functions of logits that attacks maximise and training methods minimise."""
 
 import math
 from collections.abc import Iterable
@@ -15,54 +15,54 @@ POLAR_ROUNDS = (*[QUINTIC] * 7, *[(15 / 8, -10 / 8, 3 / 8)] * 3)
 
 
 def pick(values: Tensor, classes: Tensor) -> Tensor:
-    """Each row's value at its own class."""
+    """Return each row's value at its own class."""
     return values.gather(1, classes[:, None]).squeeze(1)
 
 
 def without(values: Tensor, classes: Tensor) -> Tensor:
-    """Each row with its own class ruled out of any maximum."""
+    """Set each row's value at its own class to -inf, which excludes it from a maximum."""
     return values.scatter(1, classes[:, None], -math.inf)
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """Per image, the true class's lead over the best other. Negative when misclassified."""
+    """Return each image's true logit minus its highest other logit, negative if misclassified."""
     return pick(logits, labels) - without(logits, labels).amax(1)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """Per image, in a form whose gradient survives when the true class has all the probability."""
+    """Return each image's cross-entropy, in a form that keeps its gradient at full confidence."""
     return F.softplus(without(logits, labels).logsumexp(1) - pick(logits, labels), threshold=40)
 
 
 def logit_ratio(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
-    """Per image, AutoAttack's DLR: a rival's lead, over the spread of the top logits."""
-    rival = without(logits, labels).amax(1) if targets is None else pick(logits, targets)
-    lead, needed = rival - pick(logits, labels), 3 if targets is None else 4
+    """Return AutoAttack's DLR loss: the negative margin over the spread of the top logits."""
+    other = without(logits, labels).amax(1) if targets is None else pick(logits, targets)
+    gap, needed = other - pick(logits, labels), 3 if targets is None else 4
     if logits.shape[1] < needed:  # too few classes to measure a spread
-        return lead
+        return gap
     top = logits.topk(needed, 1).values
-    return lead / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
+    return gap / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
 
 
 def misclassified(logits: Tensor, labels: Tensor) -> Tensor:
-    """Per image. An output with a NaN predicts nothing, so it is wrong."""
+    """Return whether each image is misclassified. An output with a NaN counts as wrong."""
     top, predictions = logits.max(1)
     return (predictions != labels) | top.isnan()
 
 
 def kl_divergence(logits: Tensor, reference: Tensor) -> Tensor:
-    """Per image, KL(softmax(reference) || softmax(logits)), in log space so that it is finite."""
+    """Return each image's KL(softmax(reference) || softmax(logits)), computed in log space."""
     log_p, log_q = F.log_softmax(reference, 1), F.log_softmax(logits, 1)
     return (log_p.exp() * (log_p - log_q)).sum(1)
 
 
 def squared_distance(logits: Tensor, reference: Tensor) -> Tensor:
-    """Per image, the squared Euclidean distance between the two softmaxes."""
+    """Return each image's squared Euclidean distance between the two softmaxes."""
     return (logits.softmax(1) - reference.softmax(1)).square().sum(1)
 
 
 def nuclear_norm(logits: Tensor, reference: Tensor) -> Tensor:
-    """The nuclear norms of the difference in groups of 64 images, summed, over the batch size."""
+    """Sum the difference's nuclear norm over groups of 64 images, and divide by the batch size."""
     difference = logits - reference
     difference = difference.to(torch.promote_types(difference.dtype, torch.float32))
     padded = F.pad(difference, (0, 0, 0, -len(difference) % NUCLEAR_GROUP))
@@ -81,7 +81,7 @@ def _by_svd(groups: Tensor) -> Tensor:
 
 
 def _by_products(groups: Tensor) -> Tensor:
-    """The norm of A is the sum of A times its polar factor, which is also its gradient."""
+    """Compute the norm without an SVD, as the sum of A times its polar factor (its gradient)."""
     wide = groups if groups.shape[1] <= groups.shape[2] else groups.mT
     size = torch.linalg.matrix_norm(wide.detach(), keepdim=True)
     scaled = wide.detach() / size.clamp_min(torch.finfo(wide.dtype).tiny)
@@ -89,7 +89,7 @@ def _by_products(groups: Tensor) -> Tensor:
 
 
 def newton_schulz(matrices: Tensor, rounds: Iterable[tuple[float, float, float]]) -> Tensor:
-    """Each round takes every singular value s of some wide matrices to a s + b s^3 + c s^5."""
+    """Map each singular value s of the wide matrices to a s + b s^3 + c s^5, once per round."""
     for a, b, c in rounds:
         gram = matrices @ matrices.mT
         matrices = matrices.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), matrices, beta=a)

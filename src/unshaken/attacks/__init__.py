@@ -1,4 +1,4 @@
-"""Attacks: one gradient loop, searches that need no gradient, and the names of both."""
+"""The white-box and black-box attacks, and their lookup by name."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def named(name: str, **options: Any) -> Attack:
 
 
 def from_text(text: str, **more: Any) -> Attack:
-    """NAME, or NAME:KEY=VALUE,KEY=VALUE with the attack's own options."""
+    """Build an attack from NAME, or from NAME:KEY=VALUE,KEY=VALUE with its options."""
     name, _, options = text.partition(":")
     try:
         values = yaml.safe_load("{" + options.replace("=", ": ") + "}")

@@ -1,4 +1,4 @@
-"""What every named attack shares: restarts that combine per image."""
+"""The base class of the named attacks."""
 
 from collections.abc import Callable, Iterator
 from typing import ClassVar
@@ -12,21 +12,23 @@ from unshaken.settings import Count, Settings
 from unshaken.threats import Region, Threat
 
 AttackFunction = Callable[[Model, Tensor, Tensor, Threat], Tensor]
-"""From a model, images, labels and a threat to one candidate per image. Yours has this form too."""
+"""Any attack, also a user's: it maps (model, images, labels, threat) to one candidate per image."""
 
 Attempt = Callable[[Model, Region, Tensor], Tensor]
 
 
 class Attack(Settings):
+    """An attack with restarts. A subclass declares its options as fields, and implements `once`."""
+
     restarts: Count = 1
     needs_gradient: ClassVar[bool] = True
 
     def passes(self) -> float:
-        """Roughly how many forward and backward passes an image takes if it is never broken."""
+        """Estimate the forward and backward passes spent on an image that is never broken."""
         return 2 * (getattr(self, "steps", None) or 60) * self.restarts
 
     def __call__(self, model: Model, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-        """Per image, the first attempt that fools the model, or else the one that came closest."""
+        """Return each image's first attempt that fools the model, or else its closest one."""
         first, *others = (attempt for _ in range(self.restarts) for attempt in self.attempts())
         points = first(model, threat.around(images), labels)
         if not others:
@@ -49,5 +51,5 @@ class Attack(Settings):
 
 @torch.no_grad()
 def constant(model: Model, points: Tensor) -> Tensor:
-    """Logits that an objective compares against, and that take no gradient."""
+    """Return logits without a gradient, for an objective to compare against."""
     return model(points)

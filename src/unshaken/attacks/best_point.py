@@ -1,4 +1,4 @@
-"""A wrapper around a model that remembers the closest call of any attack run through it."""
+"""Track the best point that an attack has tried for each image."""
 
 import math
 
@@ -11,11 +11,11 @@ from unshaken.threats import per_image
 
 
 class BestPoint:
-    """Keeps each image's point of lowest margin, and spends no more passes on a broken one."""
+    """Wraps a model, keeps each image's point of lowest margin, and skips broken images."""
 
     def __init__(self, model: Model, images: Tensor, labels: Tensor) -> None:
         self._model = model
-        # A random model states how far below zero a margin must be to stay there on a second look.
+        # On a random model, a margin must be this far below zero to stay negative in another pass.
         self._noise: float = getattr(model, "margin_noise", 0.0)
         self.labels = labels
         self.points = images

@@ -60,7 +60,7 @@ class Spsa(Attack):
         return best_point.points
 
     def estimate(self, model: Model, points: Tensor, labels: Tensor) -> Tensor:
-        """The gradient of the negative margin."""
+        """Estimate the gradient of the negative margin by finite differences."""
         total = torch.zeros_like(points)
         for _ in range(self.directions):
             signs = random_signs(points, *points.shape)
@@ -73,7 +73,7 @@ class Spsa(Attack):
 
 
 class Transfer(Attack):
-    """Examples made on another model."""
+    """Examples made by attacking another model."""
 
     source: Any = Field(exclude=True)
     """A module, or a model's name such as a run folder."""

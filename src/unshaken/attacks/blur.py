@@ -1,4 +1,4 @@
-"""A blurred gradient, which sees past the kinks and flats that trap gradient attacks."""
+"""A blurred (smoothed) gradient, which gets attacks past the kinks and flats of activations."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -13,7 +13,7 @@ from unshaken.runtime.recomputation import Interceptor
 from unshaken.threats import Region
 
 WIDTH = 8.0  # times the budget per pixel; anything from 5 to 15 does as well
-NARROWEST = 8  # rounding errors
+NARROWEST = 8  # the least width of an interval, in machine epsilons
 ACTIVATIONS = {
     *("relu", "relu6", "leaky_relu", "prelu", "hardtanh", "hardswish"),
     *("elu", "celu", "selu", "gelu", "silu", "mish", "softplus", "log_sigmoid"),
@@ -22,7 +22,7 @@ ACTIVATIONS = {
 
 
 def blurred(slope: Slope, region: Region, steps: int, strength: float) -> Slope:
-    """`slope` under a blur that falls to nothing over the attack."""
+    """Wrap `slope` so that its gradient is blurred, by an amount that decays to zero."""
     if not strength:
         return slope
     per_pixel = min(0.3, region.threat.per_pixel(region.centre[0].numel()))

@@ -1,4 +1,4 @@
-"""The one loop of every gradient attack: a slope to read, and a rule for stepping along it."""
+"""The loop that every gradient attack shares: compute a gradient, then apply a step rule."""
 
 from collections.abc import Callable
 
@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 Model = Callable[[Tensor], Tensor]
-"""Images in, logits out. To watch or skip what an attack tries, wrap this."""
+"""Maps images to logits. Wrap it to observe or skip the points that an attack tries."""
 
 Objective = Callable[[Tensor, int], Tensor]
-"""From logits and the step number, what to climb: one value per image, or one for the batch."""
+"""Maps logits and the step number to the value to maximise, per image or for the batch."""
 
 Slope = Callable[[Tensor, int], tuple[Tensor, Tensor]]
-"""From points and the step number, the objective's values and its gradient."""
+"""Maps points and the step number to the objective's values and its gradient."""
 
 Rule = Callable[[Tensor, Tensor, Tensor, int], Tensor]
-"""From points, values, gradient and the step number, the next points."""
+"""Maps points, values, gradient and the step number to the next points."""
 
 
 def ascend(slope: Slope, rule: Rule, points: Tensor, steps: int) -> Tensor:
@@ -26,7 +26,7 @@ def ascend(slope: Slope, rule: Rule, points: Tensor, steps: int) -> Tensor:
 
 
 def backprop(model: Model, objective: Objective) -> Slope:
-    """The exact slope. Only the input's gradient is computed, never the weights'."""
+    """Return the exact `Slope`. It computes the input's gradient only, never the weights'."""
 
     def slope(points: Tensor, step: int) -> tuple[Tensor, Tensor]:
         points = points.detach().requires_grad_()

@@ -17,7 +17,7 @@ def pgd(
     sizes: Sequence[float],
     blur: float = 0.0,
 ) -> Tensor:
-    """Take one step of each size, in budgets, along the norm's steepest direction."""
+    """Take one step of each size, as a multiple of eps, along the norm's steepest direction."""
 
     def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
         return region.step(points, gradient, sizes[step])
@@ -27,5 +27,5 @@ def pgd(
 
 
 def equal_steps(steps: int, size: float | None = None) -> list[float]:
-    """By default they are long enough to cross the ball with some to spare."""
+    """Return equal step sizes. By default, together they more than cross the ball."""
     return [2.5 / min(steps, 10) if size is None else size] * steps

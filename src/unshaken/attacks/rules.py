@@ -1,4 +1,4 @@
-"""Ways to step along a gradient. Sizes are in budgets, so 0.25 means eps / 4."""
+"""Step rules for gradient attacks. Sizes are multiples of eps, so 0.25 means eps / 4."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from unshaken.threats import Region, per_image, unit_length
 
 
 def heavy_ball(region: Region, sizes: Sequence[float], momentum: float) -> Rule:
-    """Steps along a running sum of gradients of length 1, always to the edge of the budget."""
+    """Step with momentum on normalised gradients, using as much of the budget as possible."""
     velocity = torch.zeros_like(region.centre)
 
     def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
@@ -32,7 +32,7 @@ def frank_wolfe(region: Region, shares: Sequence[float]) -> Rule:
 
 
 def adam(region: Region, lr: float) -> Rule:
-    """Adam on the pixels, then a projection. `lr` is in pixel units."""
+    """Take an Adam step on the pixels, and project. `lr` is in pixel units."""
     position = region.centre.clone()
     optimiser = torch.optim.Adam([position], lr=lr, maximize=True)
 
@@ -44,10 +44,10 @@ def adam(region: Region, lr: float) -> Rule:
     return rule
 
 
-class SelfTuning:
-    """APGD's rule (Croce and Hein, 2020, algorithm 1).
+class ApgdRule:
+    """APGD's step rule (Croce and Hein, 2020, algorithm 1).
 
-    Each image starts with steps of two budgets. At checkpoints that come ever sooner, an image
+    Each image starts with steps of 2 eps. At checkpoints that come ever closer together, an image
     that has stopped improving halves its step and returns to its best point.
     """
 
@@ -82,8 +82,8 @@ class SelfTuning:
         return ahead
 
     def _halve_stuck(self, window: int) -> Tensor:
-        no_record = ~self.just_halved & (self.best <= self.best_at_check)
-        self.just_halved = (self.rises <= 0.75 * window) | no_record
+        no_improvement = ~self.just_halved & (self.best <= self.best_at_check)
+        self.just_halved = (self.rises <= 0.75 * window) | no_improvement
         self.size = torch.where(self.just_halved, self.size / 2, self.size)
         self.best_at_check = self.best
         self.rises.zero_()
@@ -91,7 +91,7 @@ class SelfTuning:
 
 
 def _checkpoints(steps: int) -> dict[int, int]:
-    """Each checkpoint's step, and the number of steps since the one before."""
+    """Map each checkpoint's step to the number of steps since the one before."""
     windows: dict[int, int] = {}
     step, percent = 0, 22
     while step < steps:

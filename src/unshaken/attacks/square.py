@@ -18,7 +18,7 @@ def shrinking_sides(region: Region, queries: int) -> list[int]:
 
 
 def search(best_point: BestPoint, region: Region, sides: Iterable[int]) -> None:
-    """One query for each of `sides`, going on from the scout's closest points."""
+    """Make one query for each of `sides`, each starting from the best points so far."""
     propose = region.threat.geometry.square_proposal
     for side in sides:
         if best_point.broken.all():

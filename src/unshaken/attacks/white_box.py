@@ -1,4 +1,4 @@
-"""The named gradient attacks. Each is a start, an objective and a step rule for the one loop."""
+"""The named gradient attacks. Each chooses a starting point, an objective and a step rule."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -27,7 +27,7 @@ def _probability_margin(logits: Tensor, labels: Tensor) -> Tensor:
     return -losses.margin(logits.softmax(1), labels)
 
 
-def _dropping(first: float, factor: float, drops: Sequence[float], steps: int) -> list[float]:
+def _step_decay(first: float, factor: float, drops: Sequence[float], steps: int) -> list[float]:
     return [first / factor ** sum(step / steps >= at for at in drops) for step in range(steps)]
 
 
@@ -57,7 +57,7 @@ class Pgd(Attack):
     loss: Literal["cross-entropy", "margin"] = "cross-entropy"
     target: Literal["least-likely", "random"] | None = None
     blur: NonNegative = 0.0
-    """At 1, the standard suite's blurred gradient, which is harder to mislead."""
+    """1 gives the standard suite's blurred gradient, which is harder to mislead."""
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
         eps, objective = region.threat.eps, self._objective(model, region, labels)
@@ -74,8 +74,8 @@ class Pgd(Attack):
         if self.target is None:
             return lambda logits, _: loss(logits, labels)
         clean = constant(model, region.centre)
-        appeal = -clean if self.target == "least-likely" else torch.rand_like(clean)
-        targets = losses.without(appeal, labels).argmax(1)
+        preference = -clean if self.target == "least-likely" else torch.rand_like(clean)
+        targets = losses.without(preference, labels).argmax(1)
         return lambda logits, _: -loss(logits, targets)
 
 
@@ -87,7 +87,7 @@ class Gama(Attack):
     fade: Annotated[Proportion, Field(gt=0)] = 0.25
     """The share of the steps over which the guidance falls to zero."""
     size: Positive = 2.0
-    """Of the first steps, in budgets."""
+    """The size of the first steps, as a multiple of eps."""
     drops: tuple[Proportion, ...] = (0.6, 0.85)
     reference: Literal["start", "clean"] = "start"
 
@@ -104,7 +104,7 @@ class Gama(Attack):
 
     def maximise(self, model: Model, objective: Objective, region: Region, start: Tensor) -> Tensor:
         return pgd(
-            model, objective, region, start, _dropping(self.size, 10, self.drops, self.steps)
+            model, objective, region, start, _step_decay(self.size, 10, self.drops, self.steps)
         )
 
 
@@ -114,7 +114,7 @@ class GamaFw(Gama):
     size: Annotated[Proportion, Field(gt=0)] = 0.5
 
     def maximise(self, model: Model, objective: Objective, region: Region, start: Tensor) -> Tensor:
-        rule = rules.frank_wolfe(region, _dropping(self.size, 5, self.drops, self.steps))
+        rule = rules.frank_wolfe(region, _step_decay(self.size, 5, self.drops, self.steps))
         return ascend(backprop(model, objective), rule, start, self.steps)
 
 
@@ -124,7 +124,7 @@ class Nuclear(Attack):
     weight: Number = 5.0
     loss: Literal["cross-entropy", "margin"] = "cross-entropy"
     fading: bool = False
-    """GAMA's start, steps and fading weight, in place of PGD with a constant weight."""
+    """Use GAMA's start, steps and fading weight, in place of PGD with a constant weight."""
     steps: Count | None = None
     """By default 20, or 100 when fading."""
 
@@ -169,7 +169,7 @@ class Apgd(Attack):
             return losses.logit_ratio(logits, labels, targets)
 
         best_point = BestPoint(model, region.centre, labels)
-        rule = rules.SelfTuning(region, self.steps)
+        rule = rules.ApgdRule(region, self.steps)
         best_point.query(
             ascend(backprop(best_point, objective), rule, region.uniform(), self.steps)
         )

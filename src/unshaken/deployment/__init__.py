@@ -1,4 +1,4 @@
-"""A finished model at work: exported to a file, labelling new pictures, or attacked on them."""
+"""Use a trained model: export it, classify picture files, or attack them."""
 
 from unshaken.deployment.exporting import export
 from unshaken.deployment.inference import attack_pictures, predict

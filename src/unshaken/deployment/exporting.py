@@ -1,4 +1,4 @@
-"""Write a model to a file that runs without this package, and prove that it predicts the same."""
+"""Export a model to a file that runs without this package, and check that its logits match."""
 
 from collections.abc import Callable
 from os import PathLike
@@ -25,6 +25,7 @@ from unshaken.settings import with_keywords
 
 CHECKED_BATCH_SIZES = (1, 3, 8)
 MOST_FINGERPRINT_BYTES = 90 * 10**6  # a safetensors header holds 100 MB
+RUN_FILES = ("best", "last", "state", "seen", "splits", "gallery")
 TOLERANCE = 1e-3  # of the logits' spread
 
 
@@ -41,7 +42,7 @@ def export(
     """Write `model`, usually a run folder, as .onnx, .pt2 or .safetensors, by the suffix of `out`.
 
     The file takes any number of images with pixels in [0, 1], and carries the class names and the
-    preprocessing. It is written only after it has given the model's own logits. It also carries
+    preprocessing. It is written only if its logits match the model's own. It also carries
     a fingerprint of each image that trained the model, unless `fingerprints` is false.
     """
     path, loaded = Path(out).expanduser(), LoadedModel.of(model, settings)
@@ -51,14 +52,14 @@ def export(
         resize = _resize(loaded, image_size)
         shape = (resize.channels or 3, *resize.sides)
         network = duplicate(loaded.spec.as_saved(shape)).to("cpu", torch.float32).eval()
-        images = _test_cards(shape)
+        images = _test_images(shape)
         preprocessing = loaded.preprocessing_with(models.count_classes(network, images[:2]))
         known = preprocessing.knows_resizing and preprocessing.resize is not None
         provenance = _provenance(loaded, fingerprints)
         preprocessing = preprocessing.but(resize=resize, knows_resizing=known)
-        notes = Metadata(preprocessing=preprocessing, provenance=provenance, **_names(loaded))
+        metadata = Metadata(preprocessing=preprocessing, provenance=provenance, **_names(loaded))
         try:
-            content, run = write(network, torch.zeros(2, *shape), notes)
+            content, run = write(network, torch.zeros(2, *shape), metadata)
             _compare(network, run, images)
         except (InputError, TrainingError):
             raise
@@ -75,14 +76,7 @@ def export(
 
 
 def _check_free(path: Path, overwrite: bool) -> None:
-    of_run = path.stem.removesuffix("-live") in (
-        "best",
-        "last",
-        "state",
-        "seen",
-        "splits",
-        "gallery",
-    )
+    of_run = path.stem.removesuffix("-live") in RUN_FILES
     if path.is_dir() or (of_run and path.suffix == ".safetensors" and is_run(path.parent)):
         raise InputError(f"{path} is a folder, or one of a run's own files. Choose another name.")
     if path.exists() and not overwrite:
@@ -110,7 +104,7 @@ def _resize(loaded: LoadedModel, size: object) -> Resize:
 
 
 def _names(loaded: LoadedModel) -> dict[str, str | None]:
-    """Of the network, unless that would give away a path on this machine."""
+    """Return the model's name and activation, omitting a name that reveals a local path."""
     config = loaded.run and loaded.run.config()
     name = config.model if config else loaded.spec.name
     public = name and name != FROM_PYTHON and not models.runs_code(name) and ":/" not in name
@@ -118,11 +112,11 @@ def _names(loaded: LoadedModel) -> dict[str, str | None]:
     return {"model": name if public else None, "activation": activation}
 
 
-def _test_cards(shape: tuple[int, ...]) -> Tensor:
-    """Random images from smooth to grainy."""
+def _test_images(shape: tuple[int, ...]) -> Tensor:
+    """Make random images that range from smooth to grainy."""
     grains = [2 + 3 * step**2 // 4 for step in range(sum(CHECKED_BATCH_SIZES))]
-    cards = (torch.rand(1, shape[0], grain, grain) for grain in grains)
-    return torch.cat([F.interpolate(card, shape[1:], mode="bilinear") for card in cards])
+    images = (torch.rand(1, shape[0], grain, grain) for grain in grains)
+    return torch.cat([F.interpolate(image, shape[1:], mode="bilinear") for image in images])
 
 
 @torch.no_grad()

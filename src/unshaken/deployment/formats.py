@@ -1,4 +1,4 @@
-"""The export formats. Each gives a file's bytes, and a function that runs those very bytes."""
+"""The export formats. Each returns a file's bytes, and a function that runs those bytes."""
 
 import io
 import logging
@@ -21,7 +21,7 @@ from unshaken.runtime.hardware import logits_in
 Exported = tuple[bytes, Callable[[Tensor], Tensor]]
 
 
-def as_onnx(model: nn.Module, example: Tensor, notes: Metadata) -> Exported:
+def as_onnx(model: nn.Module, example: Tensor, metadata: Metadata) -> Exported:
     for package in "onnx", "onnxscript", "onnxruntime":
         require(package, "onnx")
     import onnxruntime
@@ -37,27 +37,26 @@ def as_onnx(model: nn.Module, example: Tensor, notes: Metadata) -> Exported:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # they hold paths on this machine
-    program.model.metadata_props.update(notes.as_text())
+    program.model.metadata_props.update(metadata.as_text())
     content = program.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     return content, lambda x: torch.from_numpy(session.run(None, {"images": x.numpy()})[0])
 
 
-def as_program(model: nn.Module, example: Tensor, notes: Metadata) -> Exported:
+def as_program(model: nn.Module, example: Tensor, metadata: Metadata) -> Exported:
     file = io.BytesIO()
     with _quietly():
-        torch.export.save(_traced(model, example), file, extra_files=notes.as_text())
+        torch.export.save(_traced(model, example), file, extra_files=metadata.as_text())
         return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
-def as_weights(model: nn.Module, example: Tensor, notes: Metadata) -> Exported:
-    """Under the network's own names, so that the library that defines it can load them."""
+def as_weights(model: nn.Module, example: Tensor, metadata: Metadata) -> Exported:
+    """Save the weights under the network's own keys, so that its own library can load them."""
     blank = duplicate(model)
     network = blank.network if isinstance(blank, Standardised) else blank
-    notes = notes.but(**blank.scaling) if isinstance(blank, Standardised) else notes
-    text = (
-        notes.as_text() | Outputs(temperature=temperature_of(blank)).as_text() | {"format": "pt"}
-    )  # transformers asks for that
+    metadata = metadata.but(**blank.scaling) if isinstance(blank, Standardised) else metadata
+    text = metadata.as_text() | Outputs(temperature=temperature_of(blank)).as_text()
+    text |= {"format": "pt"}  # the transformers library requires this key
     content = safetensors.torch.save(snapshot(network.state_dict()), text)
     for tensor in network.state_dict().values():
         tensor.zero_()
@@ -91,7 +90,7 @@ def _traced(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters report much that concerns only their own developers."""
+    """Silence the exporters, whose many warnings concern only their own developers."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

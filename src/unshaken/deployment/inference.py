@@ -1,4 +1,4 @@
-"""Label new pictures, and write adversarial versions of them."""
+"""Classify picture files, and write adversarial versions of them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -19,10 +19,10 @@ from unshaken.data.picture_files import Pictures, usual_resize
 from unshaken.distributed import SINGLE_PROCESS
 from unshaken.errors import InputError
 from unshaken.evaluation import png, suites
-from unshaken.evaluation.api import Budget, ready_to_run
+from unshaken.evaluation.api import Budget, batch_attack
 from unshaken.evaluation.logit_reader import LogitReader
 from unshaken.evaluation.repairs import Repair, RepairingMode
-from unshaken.evaluation.request import opened
+from unshaken.evaluation.request import open_request
 from unshaken.progress import Display
 from unshaken.runs import files
 from unshaken.runs.loaded_model import AnyModel, LoadedModel
@@ -31,12 +31,14 @@ from unshaken.runtime.hardware import at_least_two, logits_in
 from unshaken.settings import with_keywords
 
 Files = str | PathLike[str] | Sequence[str | PathLike[str]]
-# It ends well past the boundary, so its examples outlast rounding to 8 bits.
-USUAL_ATTACK = Pgd(steps=50, loss="margin", blur=1)
+# This attack ends well past the decision boundary, so its examples survive rounding to 8 bits.
+DEFAULT_ATTACK = Pgd(steps=50, loss="margin", blur=1)
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """The model's class for one picture file, and the probability that it gives that class."""
+
     file: str
     label: int
     name: str
@@ -45,7 +47,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One attack on one picture. The names are the model's, before and after."""
+    """The result of attacking one picture. `before` and `after` are the predicted class names."""
 
     file: str
     written: str
@@ -58,18 +60,20 @@ class Attempt:
 def predict(
     model: AnyModel, images: Files, *, progress: bool = True, **settings: Any
 ) -> list[Prediction]:
-    """The model's class for each picture file, and for each picture in any folder."""
+    """Classify each picture file, and each picture in any folder that is given."""
     loaded, options = LoadedModel.of(model, settings), InputOptions(**InputOptions.take(settings))
-    place, paths = pick_device(options.device), _listed(images)
-    with isolated(0, place), torch.no_grad():
+    device, paths = pick_device(options.device), _listed(images)
+    with isolated(0, device), torch.no_grad():
         source = _source(paths, torch.zeros(len(paths), dtype=torch.long))
         source = loaded.preprocessing.applied_to(source, options.image_size, loaded.spec.channels)
         resized = read_files(source.testing(), Display(progress), SINGLE_PROCESS)
-        network = duplicate(loaded.spec.as_saved(resized.shape)).to(place, torch.float32).eval()
-        classes = models.count_classes(network, as_floats(resized.read(slice(1))).to(place))
-        answers = [_answers(network, as_floats(block).to(place)) for block in resized.blocks()]
+        network = duplicate(loaded.spec.as_saved(resized.shape)).to(device, torch.float32).eval()
+        classes = models.count_classes(network, as_floats(resized.read(slice(1))).to(device))
+        predictions = [
+            _classify(network, as_floats(block).to(device)) for block in resized.blocks()
+        ]
     names = loaded.preprocessing_with(classes).class_names or ()
-    probabilities, labels = (torch.cat(parts).tolist() for parts in zip(*answers, strict=True))
+    probabilities, labels = (torch.cat(parts).tolist() for parts in zip(*predictions, strict=True))
     rows = zip(paths, labels, probabilities, strict=True)
     return [Prediction(path, label, _name(names, label), chance) for path, label, chance in rows]
 
@@ -82,27 +86,28 @@ def attack_pictures(
     *,
     eps: Budget | None = None,
     norm: str | None = None,
-    attack: str | AttackFunction = USUAL_ATTACK,
+    attack: str | AttackFunction = DEFAULT_ATTACK,
     progress: bool = True,
     **settings: Any,
 ) -> list[Attempt]:
     """Write, for each picture, a PNG within the budget that tries to change the model's answer.
 
     Each PNG has the model's input size, and is classified again as it was written. The name of one
-    that does not fool the model ends in -failed. A failure is no verdict: `evaluate` gives that.
+    that does not fool the model ends in -failed. To measure robustness, use `evaluate`.
     """
     loaded, folder = LoadedModel.of(model, settings), Path(out).expanduser()
     if attack in suites.SUITES:
         raise InputError(f"{attack} is a suite. Name one attack, or use eval with --png.")
     (entry,) = suites.entries(attack)
     options = EvaluationOptions(**AttackOptions.take(dict(settings)))
-    answers = predict(loaded, images, progress=progress, **InputOptions.take(settings))
-    paths = [answer.file for answer in answers]
-    source = _source(paths, torch.tensor([answer.label for answer in answers]))
+    predictions = predict(loaded, images, progress=progress, **InputOptions.take(settings))
+    paths = [prediction.file for prediction in predictions]
+    source = _source(paths, torch.tensor([prediction.label for prediction in predictions]))
     attempts, stems = [], list(_distinct_stems(paths))
+    opened = open_request(loaded, source, eps, norm, options, progress=progress)
     with (
-        opened(loaded, source, eps, norm, options, progress=progress) as (request, target_model),
-        ready_to_run(entry, request, target_model) as run,
+        opened as (request, target_model),
+        batch_attack(entry, request, target_model) as run,
         files.claimed(folder, lambda _: files.NOT_EMPTY),
         Display(progress).task("Attacking") as advance,
     ):
@@ -114,12 +119,11 @@ def attack_pictures(
             rounded = png.to_bytes(run(clean, labels), clean, threat)
             after = target_model.classify(as_floats(rounded, clean.dtype))[0].tolist()
             for row, (pixels, label) in enumerate(zip(rounded, after, strict=True), start):
-                fools = label != answers[row].label
+                fools = label != predictions[row].label
                 file = folder / f"{stems[row]}{'' if fools else '-failed'}.png"
                 files.write(file, png.encode_png(pixels))
-                attempts.append(
-                    Attempt(paths[row], str(file), answers[row].name, _name(names, label), fools)
-                )
+                before, now = predictions[row].name, _name(names, label)
+                attempts.append(Attempt(paths[row], str(file), before, now, fools))
             advance(len(attempts) / len(paths))
         files.write_csv(folder / ATTEMPTS, [asdict(attempt) for attempt in attempts], columns)
     return attempts
@@ -139,20 +143,19 @@ def _listed(images: Files) -> list[str]:
 
 def _source(paths: list[str], labels: Tensor) -> Source:
     def read(resize: Resize | None) -> Images:
-        assert resize is not None  # files are always framed
+        assert resize is not None  # picture files are always resized
         return Images(Pictures(paths, resize), labels)
 
     return Source({"all": read}, own_resize=partial(usual_resize, paths))
 
 
-def _answers(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Probabilities and classes, whether the model returns logits or has squashed them."""
+def _classify(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the top probabilities and classes, whether the model gives logits or probabilities."""
     doubled = at_least_two(images).contiguous()
     with RepairingMode(Repair.NONE, doubled) as watched:
         output = logits_in(model(doubled))
-    logits = LogitReader.of(output, watched.seen, len(doubled)).logits(
-        output, watched.seen, len(doubled)
-    )
+    reader = LogitReader.of(output, watched.seen, len(doubled))
+    logits = reader.logits(output, watched.seen, len(doubled))
     if logits.isnan().any():
         raise InputError("The model's output is NaN. Check its weights.")
     return logits.softmax(1).amax(1)[: len(images)], logits.argmax(1)[: len(images)]
@@ -163,7 +166,7 @@ def _name(names: Sequence[str], label: int) -> str:
 
 
 def _distinct_stems(paths: Sequence[str]) -> Iterator[str]:
-    """Pictures from several folders may share a name."""
+    """Yield a unique file stem for each path, since pictures in different folders may share one."""
     taken: dict[str, int] = {}
     for path in paths:
         stem = first = Path(path).stem[:100]

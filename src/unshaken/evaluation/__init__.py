@@ -1,1 +1,1 @@
-"""The verdict on a model: a distrusted search for examples, and one place that checks them."""
+"""Robustness evaluation: attacks search for adversarial examples, and a verifier checks them."""

@@ -1,4 +1,4 @@
-"""`evaluate` and `attack`."""
+"""The entry points `evaluate`, which measures robust accuracy, and `attack`."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +18,9 @@ from unshaken.data.image_buffer import ImageBuffer
 from unshaken.distributed import join_world
 from unshaken.errors import InputError
 from unshaken.evaluation import findings, suites
-from unshaken.evaluation.png import check_channels, save_pictures
-from unshaken.evaluation.request import Request, opened
-from unshaken.evaluation.result import Evaluation, Tally
+from unshaken.evaluation.png import check_channels, save_pngs
+from unshaken.evaluation.request import Request, open_request
+from unshaken.evaluation.result import Evaluation, ResultBuilder
 from unshaken.evaluation.scheduling import outcomes
 from unshaken.evaluation.store import Store, save_verdict
 from unshaken.evaluation.suites import SuiteEntry
@@ -47,7 +47,7 @@ def evaluate(
     progress: bool = True,
     **settings: Any,
 ) -> Evaluation:
-    """Find out on how many images `model` withstands every change of size `eps`.
+    """Measure the share of images that `model` classifies correctly under attack within `eps`.
 
     `model` is an `nn.Module` that takes pixels in [0, 1], or a name. A run folder supplies its own
     test data, `eps` and `norm`; otherwise `norm` is "linf". Several budgets give a curve, and the
@@ -64,7 +64,7 @@ def evaluate(
         raise InputError("PNG files need a folder to go to. Give out as well.")
     with ExitStack() as stack:
         request, target_model = stack.enter_context(
-            opened(loaded, data, eps, norm, options, world, progress)
+            open_request(loaded, data, eps, norm, options, world, progress)
         )
         if png:
             check_channels(request.images.shape)
@@ -72,7 +72,7 @@ def evaluate(
         stages = [suites.stage(entry) for entry in entries]
         suite_name = " + ".join(stage.name for stage in stages)
         hashes = {"model": models.digest(request.model), "data": request.images.digest()}
-        if any(theirs != hashes for theirs in world.all_gather(hashes)):
+        if any(other != hashes for other in world.all_gather(hashes)):
             raise InputError(
                 "The processes have different models or data. Give all the same, or pass "
                 "distributed=False to let each evaluate its own."
@@ -86,35 +86,34 @@ def evaluate(
             logits = target_model.classify(request.batch(slice(PROBE_IMAGES))[0])[1]
             world.on_leader(lambda: stack.enter_context(store.evaluating(identity, logits)))
 
-        tally, overhead = Tally(request.images, request.threats, request.dtype), target_model.passes
+        builder = ResultBuilder(request.images, request.threats, request.dtype)
+        overhead = target_model.passes
         display = Display(progress and world.is_leader)
         for outcome in outcomes(request, target_model, stages, options.seed, store, world, display):
-            tally.add(outcome)
-        tally.findings += [*target_model.findings, *request.findings]
+            builder.add(outcome)
+        builder.findings += [*target_model.findings, *request.findings]
         if gradients_were_off:
-            tally.findings.append(findings.NO_GRAD)
+            builder.findings.append(findings.NO_GRAD)
         if not any(stage.thorough for stage in stages):
-            tally.findings.append(findings.weak_suite(suite_name))
+            builder.findings.append(findings.weak_suite(suite_name))
 
-        def conclude() -> Evaluation:
-            result = tally.result(
+        def finish() -> Evaluation:
+            result = builder.result(
                 target_model.classes,
                 suite=suite_name,
                 seed=options.seed,
-                passes=overhead + tally.passes,
+                passes=overhead + builder.passes,
                 seconds=time.monotonic() - start,
                 model={"name": loaded.name, "sha256": hashes["model"]},
-                data=_about(request) | {"sha256": hashes["data"]},
+                data=_describe_data(request) | {"sha256": hashes["data"]},
             )
-            return (
-                _keep(result, store, tally.examples, request, target_model, png)
-                if store
-                else result
-            )
+            if store:
+                return _save(result, store, builder.examples, request, target_model, png)
+            return result
 
         # The examples stay with the leader: they can be far larger than the data.
-        shared = world.on_leader(conclude)
-        return replace(shared, adversarial=tally.examples.tensor()) if world.is_leader else shared
+        shared = world.on_leader(finish)
+        return replace(shared, adversarial=builder.examples.tensor()) if world.is_leader else shared
 
 
 def attack(
@@ -130,19 +129,17 @@ def attack(
     device: str | torch.device = "auto",
     **options: Any,
 ) -> Tensor:
-    """One attack's result for each image: floats in [0, 1], channels first, within the budget.
+    """Run one attack, and return its images: floats in [0, 1], channels first, within the budget.
 
     `options` are the attack's own, such as `steps` and `restarts`.
     """
-    how = EvaluationOptions(seed=seed, device=device, batch_size=batch_size)
+    settings = EvaluationOptions(seed=seed, device=device, batch_size=batch_size)
     chosen, data, eps = attacks.named(name, **options), (images, labels), parse_eps(eps)
-    with (
-        opened(LoadedModel(model), data, eps, norm, how, resizes=False) as (request, target_model),
-        ready_to_run(chosen, request, target_model) as run,
-    ):
-        home = images.device if isinstance(images, Tensor) else "cpu"
+    opened = open_request(LoadedModel(model), data, eps, norm, settings, resizes=False)
+    with opened as (request, target_model), batch_attack(chosen, request, target_model) as run:
+        result_device = images.device if isinstance(images, Tensor) else "cpu"
         shape = (len(request.images), *request.images.shape)
-        results = torch.empty(shape, dtype=request.dtype, device=home)
+        results = torch.empty(shape, dtype=request.dtype, device=result_device)
         for first in range(0, len(results), target_model.batch_size):
             rows = slice(first, first + target_model.batch_size)
             results[rows] = run(*request.batch(rows))
@@ -150,10 +147,10 @@ def attack(
 
 
 @contextmanager
-def ready_to_run(
+def batch_attack(
     entry: SuiteEntry, request: Request, target_model: TargetModel
 ) -> Iterator[Callable[[Tensor, Tensor], Tensor]]:
-    """A single attack as a function of a batch, whose results are within the budget."""
+    """Yield a function that attacks a batch and projects the results into the budget."""
     with ExitStack() as stack:
         run, threat = _with_source(entry, request, stack), request.threats[0]
         assert callable(run)
@@ -166,7 +163,7 @@ def ready_to_run(
 
 
 def _with_source(entry: SuiteEntry, request: Request, stack: ExitStack) -> str | AttackFunction:
-    """A transfer attack's source model gets the same examination as the target."""
+    """Load a transfer attack's source model, and examine it in the same way as the target."""
     if not isinstance(entry, Transfer):
         return entry
     probe, _ = request.batch(slice(PROBE_IMAGES))
@@ -176,7 +173,7 @@ def _with_source(entry: SuiteEntry, request: Request, stack: ExitStack) -> str |
     return entry.but(source=source)
 
 
-def _about(request: Request) -> dict[str, Any]:
+def _describe_data(request: Request) -> dict[str, Any]:
     images, source = request.images, request.source
     return {
         "name": source.name,
@@ -188,7 +185,7 @@ def _about(request: Request) -> dict[str, Any]:
     }
 
 
-def _keep(
+def _save(
     result: Evaluation,
     store: Store,
     examples: ImageBuffer,
@@ -197,11 +194,8 @@ def _keep(
     png: bool,
 ) -> Evaluation:
     store.save_examples(examples)
-    if png and (
-        spoilt := save_pictures(
-            store.folder, result, examples, request.images, target_model, request.threats[0]
-        )
-    ):
+    images, threat = request.images, request.threats[0]
+    if png and (spoilt := save_pngs(store.folder, result, examples, images, target_model, threat)):
         result = replace(result, findings=[*result.findings, findings.spoilt_pictures(spoilt)])
     save_verdict(result, store.folder)
     return result

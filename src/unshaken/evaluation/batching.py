@@ -1,4 +1,4 @@
-"""How many images an attack handles at once, and how precisely, on each kind of device."""
+"""Batch sizes and precision for attacks, by type of device."""
 
 import math
 from dataclasses import dataclass
@@ -16,17 +16,19 @@ SMALLEST_BATCH = 16
 
 @dataclass(frozen=True)
 class Batching:
+    """The limits on chunk and batch sizes for one type of device, and its use of bfloat16."""
+
     chunk_images: int
     batch_values: int
     largest_batch: int
     fixed_shapes: bool
     """Pad batches to a few sizes, because the device plans its kernels anew for each shape."""
     searches_in_bfloat16: bool
-    """Take the gradients of wide heats in bfloat16. Only those passes are then channels-last, a
-    layout in which cuDNN has few kernels for full float32."""
+    """Take the gradients of the early rounds in bfloat16. Only those passes then use channels-last,
+    because cuDNN has few full float32 kernels for that layout."""
 
     def batch_size(self, model: Model, example: Tensor, passes_each: int = 1) -> int:
-        """A multiple of the nuclear attack's group for small images, and modest for large ones."""
+        """Choose a size that fits in memory and does not split the nuclear attack's groups."""
         size = self.batch_values // example[0].numel() // passes_each
         size = min(self.largest_batch, max(SMALLEST_BATCH, size))
         if math.isfinite(spare := spare_memory(example.device)):
@@ -42,8 +44,8 @@ class Batching:
         return torch.cat([images, images[:1].detach().expand(size - count, -1, -1, -1)])
 
 
-# A thousand images are enough for a race to learn what sort of model it faces. A GPU takes more, so
-# that the narrow later heats still fill its batches.
+# A thousand images are enough for the search to learn how the model behaves. A GPU takes more, so
+# that the later rounds, which have few pairs, still fill its batches.
 ON_CPU = Batching(1000, 2**18, 512, fixed_shapes=False, searches_in_bfloat16=False)
 ON_GPU = Batching(10_000, 2**22, 1024, fixed_shapes=True, searches_in_bfloat16=True)
 BY_DEVICE = {"cuda": ON_GPU}

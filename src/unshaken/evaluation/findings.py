@@ -1,4 +1,4 @@
-"""The wording of the findings that an evaluation can make."""
+"""The findings that an evaluation can report, with their codes and messages."""
 
 from unshaken.findings import Finding, finding
 
@@ -83,7 +83,7 @@ def squashed_output(function: str) -> Finding:
 def scaled_logits(spread: float) -> Finding:
     return finding(
         "scaled-logits",
-        f"they typically span {spread:.2g}, a scale that can blind attacks based on cross-entropy. "
+        f"they typically span {spread:.2g}, a scale that can defeat cross-entropy attacks. "
         "The attacks worked on rescaled logits.",
     )
 
@@ -92,8 +92,8 @@ def random_model(draws: int) -> Finding:
     return finding(
         "random-model",
         "its output differs from pass to pass. Gradients were averaged over passes, and images "
-        f"were classified by the mean logits of {draws} passes. Close calls tend to count "
-        "as broken.",
+        f"were classified by the mean logits of {draws} passes. Images near the boundary "
+        "tend to count as broken.",
     )
 
 
@@ -124,7 +124,7 @@ def weak_suite(name: str) -> Finding:
 def out_of_bounds(stage: str) -> Finding:
     return finding(
         "invalid-examples",
-        f"{stage} returned images outside the budget or outside [0, 1]. They were pulled back "
+        f"{stage} returned images outside the budget or outside [0, 1]. They were projected back "
         "inside before they were classified.",
     )
 

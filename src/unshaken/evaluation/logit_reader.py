@@ -16,12 +16,12 @@ Inner = dict[str, list[Tensor]]
 
 @dataclass(frozen=True)
 class LogitReader:
-    """How to read a model's output. It is decided once, on a few images."""
+    """Extracts the logits from a model's output, in a way that is chosen once on a few images."""
 
     squashed_by: str | None = None
     """"softmax", "log_softmax" or "sigmoid", if the output is not logits."""
     source: tuple[str, int] | None = None
-    """The call whose tensor holds the logits, and the sign to give them."""
+    """The name of the PyTorch function at which the logits were seen, and the sign to give them."""
 
     @classmethod
     def of(cls, output: Tensor, inner: Inner, count: int) -> Self:
@@ -36,16 +36,16 @@ class LogitReader:
             last = inner["sigmoid"][-1:] + inner["expit"][-1:]
             if "Sigmoid" in tail or any(each.numel() == values.numel() for each in last):
                 squashed_by = "sigmoid"
-        reading = cls(squashed_by)
-        # Log-probabilities have the logits' own differences, and never saturate.
-        return reading.with_source(output, inner, count) if reading.saturates else reading
+        reader = cls(squashed_by)
+        # Log-probabilities differ from the logits only by a constant, and never saturate.
+        return reader.with_source(output, inner, count) if reader.saturates else reader
 
     @property
     def saturates(self) -> bool:
         return self.squashed_by in ("softmax", "sigmoid")
 
     def with_source(self, output: Tensor, inner: Inner, count: int) -> Self:
-        """Read an inner tensor instead, if there is just one that ranks the classes alike."""
+        """Return a reader of an intermediate tensor, if exactly one ranks the classes alike."""
         scores = self.scores(output, count).detach()
         for call in (*sorted(SQUASHING), "linear"):
             for sign in 1, -1:
@@ -55,7 +55,7 @@ class LogitReader:
         return self
 
     def scores(self, output: Tensor, count: int) -> Tensor:
-        """What decides the model's prediction."""
+        """Return the per-class values whose argmax is the model's prediction."""
         if self.squashed_by == "sigmoid" and output.numel() == count:
             return torch.cat([1 - output.reshape(-1, 1), output.reshape(-1, 1)], 1)
         return as_logits(output, count)

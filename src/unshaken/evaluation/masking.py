@@ -1,4 +1,4 @@
-"""Curves against the budget that show whether a model's gradients mislead."""
+"""Loss and accuracy as functions of the budget, as a test for gradient masking."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from unshaken import losses
 from unshaken.attacks import Fgsm, Pgd
 from unshaken.config import EvaluationOptions, ModelOptions
 from unshaken.evaluation.api import Budget
-from unshaken.evaluation.request import opened
+from unshaken.evaluation.request import open_request
 from unshaken.evaluation.verifier import Verifier
 from unshaken.findings import Finding, finding
 from unshaken.runs.loaded_model import AnyModel, LoadedModel
@@ -22,6 +22,8 @@ LARGE_BUDGET = 0.5  # per pixel: enough to turn any image plain grey
 
 @dataclass(frozen=True)
 class MaskingCurves:
+    """The result of `masking_curves`. Its findings say if a curve has the wrong shape."""
+
     fgsm_loss: list[tuple[float, float]]
     """(eps, mean cross-entropy under FGSM), up to twice the budget. It should rise steadily."""
     pgd_accuracy: list[tuple[float, float]]
@@ -46,11 +48,11 @@ def masking_curves(
     limit: int | None = 1000,
     **settings: Any,
 ) -> MaskingCurves:
-    """Two curves against the budget, which show whether a model's gradients mislead."""
+    """Test for gradient masking: measure FGSM loss and PGD accuracy over a range of budgets."""
     loaded, given = LoadedModel.of(model, settings), EvaluationOptions.take(settings)
     options = EvaluationOptions(**given, limit=None if "first" in given else limit)
     Pgd(steps=steps)  # refuses a bad count before any work
-    with opened(loaded, data, eps, norm, options) as (request, target_model):
+    with open_request(loaded, data, eps, norm, options) as (request, target_model):
         nominal, count = request.threats[0], len(request.images)
         diameter = nominal.geometry.diameter(math.prod(request.images.shape))
         shares = [point / (POINTS - 1) for point in range(POINTS)]
@@ -75,7 +77,7 @@ def masking_curves(
         )
     if [*accuracy.values()][-1] > 0.01 * count:
         findings.append(
-            finding("sign-of-masking", "PGD leaves images standing at an overwhelming budget.")
+            finding("sign-of-masking", "some images survive PGD at a budget that erases them.")
         )
     curves = ([(size, total / count) for size, total in sums.items()] for sums in (loss, accuracy))
     return MaskingCurves(next(curves), next(curves), findings)

@@ -26,7 +26,7 @@ def check_channels(shape: tuple[int, ...]) -> None:
 
 
 def to_bytes(examples: Tensor, images: Tensor, threat: Threat) -> Tensor:
-    """The nearest 8-bit images. Where that would leave the budget, round towards the original."""
+    """Round to 8 bits: to the nearest level, or towards the original to stay within the budget."""
     levels, clean = examples * 255, images * 255
     nearest = levels.round()
     inward = torch.where(levels > clean, (levels + 1e-3).floor(), (levels - 1e-3).ceil())
@@ -35,13 +35,13 @@ def to_bytes(examples: Tensor, images: Tensor, threat: Threat) -> Tensor:
 
 
 def encode_png(pixels: Tensor) -> bytes:
-    """One image of bytes, channels first."""
+    """Encode one uint8 image whose channels come first."""
     encoded = io.BytesIO()
     Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy()).save(encoded, "PNG")
     return encoded.getvalue()
 
 
-def save_pictures(
+def save_pngs(
     folder: Path,
     result: Evaluation,
     examples: ImageBuffer,
@@ -49,7 +49,7 @@ def save_pictures(
     target_model: TargetModel,
     threat: Threat,
 ) -> int:
-    """Writes each broken image's example and a table. Returns how many rounding has spoilt."""
+    """Write a PNG per broken image and a CSV index. Return how many the rounding has spoilt."""
     (folder / "examples").mkdir(exist_ok=True)
     rows = []
     broken = (result.predictions == result.labels) & ~result.robust

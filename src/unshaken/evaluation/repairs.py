@@ -1,4 +1,4 @@
-"""Give a model its gradient back, without changing what it computes."""
+"""Restore a model's masked gradient, without changing what its forward pass computes."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,29 +13,29 @@ from unshaken.runtime.recomputation import Interceptor
 
 SQUASHING = {"softmax", "log_softmax", "sigmoid", "expit"}
 FIRST_LAYERS = {"conv2d", "linear", "matmul", "mm"}
-LIKENESS = 0.5  # the correlation from which a layer's input counts as a version of the image
+MIN_CORRELATION = 0.5  # from here on, a layer's input counts as a preprocessed image
 
 
 class Repair(IntEnum):
-    """Each includes those before it."""
+    """How much is done to restore the gradient. Each level includes those before it."""
 
     NONE = 0
     ROUNDING = 1
     """Pass the gradient straight through rounding."""
     DEEP = 2
-    """Override no_grad and detach, drop NaNs on the way back, and treat preprocessing as linear."""
+    """Override no_grad and detach, drop NaN gradients, and treat preprocessing as linear."""
     DETACHED = 3
     """Hide the graph from the model, which may hand its input to NumPy or Pillow."""
 
 
 class RepairingMode(Interceptor):
-    """Sees each PyTorch call of one forward pass."""
+    """Intercepts the PyTorch calls of a forward pass, to repair them and to look for the logits."""
 
     def __init__(self, repair: Repair, images: Tensor) -> None:
         super().__init__()
         self.repair, self.images = repair, images
         self.seen: dict[str, list[Tensor]] = defaultdict(list)
-        """What might be the logits: inputs of squashing functions, and outputs of linear layers."""
+        """Possible logits: the inputs of softmax or sigmoid, and the outputs of linear layers."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -56,22 +56,22 @@ class RepairingMode(Interceptor):
         return result
 
     def _bridged(self, value: Tensor) -> Tensor:
-        """If `value` is a processed copy of the images, tie it to them by a straight line."""
+        """If `value` is a preprocessed copy of the images, give it the gradient of a linear fit."""
         if value.numel() != self.images.numel():
             return value
         # Channel by channel, since each may have been standardised in its own way.
         source = self.images.transpose(0, 1).flatten(1)
         processed = value.detach().reshape(self.images.shape).transpose(0, 1).flatten(1)
         a, b = (part - part.mean(1, keepdim=True) for part in (source.detach(), processed))
-        if not torch.cosine_similarity(a, b).abs().mean() > LIKENESS:
+        if not torch.cosine_similarity(a, b).abs().mean() > MIN_CORRELATION:
             return value
         slope = (a * b).sum(1) / a.square().sum(1).clamp_min(1e-12)
         link = (self.images - self.images.detach()) * slope.view(-1, 1, 1)
         return value.detach() + link.reshape(value.shape).to(value.dtype)
 
 
-def mend(logits: Tensor, repair: Repair) -> bool:
-    """Amend the way back from `logits`. Returns whether there was rounding on it."""
+def repair_backward(logits: Tensor, repair: Repair) -> bool:
+    """Patch the backward graph of `logits`, and return whether it contains any rounding."""
     rounded = False
     for node in graph.nodes(logits) if repair else ():
         if graph.kind(node) in graph.ROUNDING:

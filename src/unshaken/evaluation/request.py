@@ -1,4 +1,4 @@
-"""From the ways of naming a model, data and budgets to the things themselves, checked."""
+"""Resolve and check an evaluation's arguments: the model, the data and the budgets."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,15 +30,17 @@ from unshaken.threats import Threat
 
 @dataclass(frozen=True)
 class Request:
+    """The model, images and threats of one evaluation, loaded and checked."""
+
     model: nn.Module
     images: Images
     source: Source
     threats: list[Threat]
-    """From the largest budget down."""
+    """Sorted from the largest budget down."""
     device: torch.device
     findings: list[Finding] = field(default_factory=list)
     sample: dict[str, Any] = field(default_factory=dict)
-    """Which of the data's images these are."""
+    """How the images were sampled from the data, and their indices in it."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -50,7 +52,7 @@ class Request:
 
 
 @contextmanager
-def opened(
+def open_request(
     loaded: LoadedModel,
     data: Any,
     eps: Any,
@@ -60,9 +62,9 @@ def opened(
     progress: bool = False,
     resizes: bool = True,
 ) -> Iterator[tuple[Request, TargetModel]]:
-    """Everything checked and examined, and the caller shielded from what follows.
+    """Yield the request and its examined model. The caller's random state is restored on exit.
 
-    `resizes` brings arrays to the size that the model was trained for.
+    With `resizes`, arrays are resized to the size that the model was trained for.
     """
     device, display = world.device(options.device), Display(progress and world.is_leader)
     with (
@@ -84,15 +86,15 @@ def opened(
                 whole.source.from_folders,
             )
             labelled.check_labels(target_model.classes)
-            _tell_matches(whole.images, labelled, display)
+            _show_class_matches(whole.images, labelled, display)
             if loaded.same_test_images:
                 _check_unchanged(loaded, labelled)
             images = read_files(labelled.select(rows), display, world, keep=world.size == 1)
-            doubts = [*loaded.provenance.found, *_sample_findings(images, labelled, options)]
+            found = [*loaded.provenance.found, *_sample_findings(images, labelled, options)]
             if count := loaded.provenance.count_seen(images, whole.images):
-                doubts.append(findings.seen_in_training(count, len(images)))
+                found.append(findings.seen_in_training(count, len(images)))
             sample = _describe_sample(images, labelled, options)
-            yield replace(whole, images=images, findings=doubts, sample=sample), target_model
+            yield replace(whole, images=images, findings=found, sample=sample), target_model
 
 
 def _open(
@@ -131,7 +133,7 @@ def _run_source(run: RunFolder, moved: str | None) -> Source:
 
 
 def _held_out(run: RunFolder, source: Source) -> Images:
-    """The run's test images: never those that it trained on."""
+    """Return the run's test images, which it never trained on."""
     config, info = run.config(), run.info()
     if config.test:
         as_trained = source.resized(info.resize).training()
@@ -154,7 +156,7 @@ def _check_unchanged(loaded: LoadedModel, images: Images) -> None:
     if (saved := loaded.run.info().hashes.get("test")) and images.digest() != saved:
         raise InputError(
             f"The test images have changed since {loaded.name} began. Restore them to resume "
-            "it, or use eval, which measures on today's."
+            "it, or use eval, which takes the current images."
         )
 
 
@@ -179,7 +181,7 @@ def _sample_findings(
         yield findings.untested_classes(missing, classes)
 
 
-def _tell_matches(given: Images, matching: Images, display: Display) -> None:
+def _show_class_matches(given: Images, matching: Images, display: Display) -> None:
     if given.class_names and not torch.equal(given.labels, matching.labels):
         pairs = dict(zip(given.labels.tolist(), matching.labels.tolist(), strict=True))
         theirs = matching.class_names or ()

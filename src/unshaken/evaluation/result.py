@@ -1,4 +1,4 @@
-"""The verdict, and how it is added up from chunks."""
+"""The result of an evaluation, and the class that assembles it from chunks."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torch import Tensor
 from unshaken.data import Images, as_floats
 from unshaken.data.image_buffer import ImageBuffer
 from unshaken.evaluation import findings
-from unshaken.evaluation.chunks import Outcome
+from unshaken.evaluation.chunks import ChunkResult
 from unshaken.findings import Finding, to_stored
 from unshaken.runs.folder import versions
 from unshaken.statistics import nearly_one_class, wilson_interval
@@ -24,13 +24,13 @@ PER_IMAGE = ("predictions", "adversarial_predictions", "robust", "margin")
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """Accuracies are fractions of all images. Per-image fields are in input order."""
+    """The result of `evaluate`. Accuracies are fractions, and per-image fields keep input order."""
 
     clean_accuracy: float
     robust_accuracy: float
     """The share that survived every attack: an upper bound on the truth, not a certificate."""
     interval: tuple[float, float]
-    """95% confidence, for the error that comes from testing a finite sample."""
+    """The 95% confidence interval of the robust accuracy, which covers sampling error only."""
     majority_baseline: float
     """What always predicting the commonest class would score."""
     findings: list[Finding]
@@ -55,17 +55,15 @@ class Evaluation:
     broken_by: list[str | None] = field(repr=False)
     """The stage that broke the image: "clean" if it was wrong from the start."""
     margin: Tensor = field(repr=False)
-    """The lowest lead of the true class's logit that any attack reached."""
+    """The lowest margin (true logit minus the highest other) that any attack reached."""
     adversarial: Tensor = field(repr=False)
-    """The verified example, or else the input. Read from disk on demand when large.
-
-    Of several processes, only the first has them.
-    """
+    """The verified example, or else the input. If large, it is read from disk on demand. With
+    several processes, only the first has it."""
     gallery: dict[str, Tensor] = field(repr=False)
     """A few broken images: their index, clean pixels and adversarial pixels."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything but pixels, ready for JSON."""
+        """Return every field except the images, as values that JSON can hold."""
         values = {f.name: getattr(self, f.name) for f in fields(self)}
         del values["adversarial"], values["gallery"]
         values["margin"] = self.margin.nan_to_num()
@@ -79,18 +77,16 @@ class Evaluation:
         worst_class: float | None = None,
         lower: float | None = None,
     ) -> list[str]:
-        """Why this verdict does not meet these floors. It meets them if the list is empty.
+        """Return the reasons why the result misses these minimum values, or an empty list.
 
         `worst_class` is for each class's robust accuracy, and `lower` for the interval's lower end.
         """
         worst = min(self.per_class, key=lambda row: row["robust_accuracy"])
+        lowest = worst["robust_accuracy"]
         floors = {
             "Robust accuracy": (self.robust_accuracy, robust),
             "Clean accuracy": (self.clean_accuracy, clean),
-            f"The robust accuracy of class {worst['name']}": (
-                worst["robust_accuracy"],
-                worst_class,
-            ),
+            f"The robust accuracy of class {worst['name']}": (lowest, worst_class),
             "The interval's lower end": (self.interval[0], lower),
         }
         reasons = [
@@ -123,8 +119,8 @@ class Evaluation:
         return "\n".join([*lines, *(f"! {finding}" for finding in self.findings)])
 
 
-class Tally:
-    """Collects chunks. It keeps a few numbers per image, and sends the pixels to a spool."""
+class ResultBuilder:
+    """Combines the chunks' results into an `Evaluation`. The examples go to an `ImageBuffer`."""
 
     def __init__(self, images: Images, threats: list[Threat], dtype: torch.dtype) -> None:
         self.images, self.threats = images, threats
@@ -136,7 +132,7 @@ class Tally:
         self._stages: dict[str, dict[str, Any]] = {}
         self._survivors = torch.zeros(len(threats), dtype=torch.long)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: ChunkResult) -> None:
         shown = torch.tensor([*self._for_the_gallery(outcome)], dtype=torch.long)
         index, examples = shown + len(self.examples), outcome["examples"][shown]
         clean = as_floats(self.images.read(index), examples.dtype) if len(index) else examples
@@ -154,8 +150,8 @@ class Tally:
         self._survivors += torch.tensor(outcome["survivors"])
         self.findings += outcome["findings"]
 
-    def _for_the_gallery(self, outcome: Outcome) -> Iterator[int]:
-        """Spread over the data, which may go class by class: one for each eighth of it."""
+    def _for_the_gallery(self, outcome: ChunkResult) -> Iterator[int]:
+        """Pick a broken image from each eighth of the data, which may be sorted by class."""
         shown = sum(map(len, self._gallery["index"]))
         for row in (outcome["broken_in"] > 0).nonzero().squeeze(1).tolist():
             if shown <= (len(self.examples) + row) * GALLERY_SIZE // len(self.images):
@@ -172,7 +168,7 @@ class Tally:
         }
         labels, robust, count = self.images.labels, per_image["robust"], len(self.images)
         correct = per_image["predictions"] == labels
-        doubts = self.findings + _doubts(per_image["predictions"], labels, classes)
+        found = self.findings + _prediction_findings(per_image["predictions"], labels, classes)
         shares = [survivors / count for survivors in self._survivors.tolist()]
         curve = zip(self.threats, shares, strict=True)
         return Evaluation(
@@ -180,7 +176,7 @@ class Tally:
             robust_accuracy=int(robust.sum()) / count,
             interval=wilson_interval(int(robust.sum()), count),
             majority_baseline=int(labels.bincount().max()) / count,
-            findings=list(dict.fromkeys(doubts)),
+            findings=list(dict.fromkeys(found)),
             versions=versions(),
             eps=self.threats[0].eps,
             norm=self.threats[0].norm,
@@ -196,16 +192,16 @@ class Tally:
         )
 
 
-def _doubts(predictions: Tensor, labels: Tensor, classes: int) -> list[Finding]:
-    doubts = [findings.NAN_OUTPUT] if (predictions < 0).any() else []
+def _prediction_findings(predictions: Tensor, labels: Tensor, classes: int) -> list[Finding]:
+    found = [findings.NAN_OUTPUT] if (predictions < 0).any() else []
     correct, count = int((predictions == labels).sum()), len(labels)
     low, high = wilson_interval(correct, count)
     if count >= 8 and nearly_one_class(predictions + 1, labels):
-        doubts.append(findings.CONSTANT)
-    # Few images may show no lead over chance by luck alone, so they must rule a good model out.
+        found.append(findings.CONSTANT)
+    # A small sample can score at chance by luck, so the interval must also exclude a good model.
     elif count >= 8 and low <= 1 / classes and high < (1 + 1 / classes) / 2:
-        doubts.append(findings.AT_CHANCE)
-    return doubts
+        found.append(findings.AT_CHANCE)
+    return found
 
 
 def _per_class(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from unshaken import migrations
 from unshaken.distributed import World
-from unshaken.evaluation.chunks import Outcome, chunks, settle
+from unshaken.evaluation.chunks import ChunkResult, chunks, evaluate_chunk
 from unshaken.evaluation.request import Request
 from unshaken.evaluation.store import Store
 from unshaken.evaluation.suites import Stage
@@ -25,21 +25,21 @@ def outcomes(
     store: Store | None,
     world: World,
     display: Display,
-) -> Iterator[Outcome]:
-    """On the leader, every chunk's outcome in order. The others work, and yield nothing."""
+) -> Iterator[ChunkResult]:
+    """Yield every chunk's result in order on the leader. Other processes compute but yield none."""
 
-    def compute(number: int, tick: Tick) -> Outcome:
-        images, labels = request.batch(pieces[number])
+    def compute(number: int, tick: Tick) -> ChunkResult:
+        images, labels = request.batch(slices[number])
         # Each chunk has its own seed, so resuming does not change the result.
         with isolated(seed_for(seed, "chunk", number), request.device):
-            outcome = settle(target_model, request.threats, stages, images, labels, tick)
+            outcome = evaluate_chunk(target_model, request.threats, stages, images, labels, tick)
         outcome["findings"] += [] if world.is_leader else target_model.findings
         return outcome
 
-    pieces = chunks(request.images, target_model.batching.chunk_images, world.size)
-    paths = [store.chunk(rows) for rows in pieces] if store else []
+    slices = chunks(request.images, target_model.batching.chunk_images, world.size)
+    paths = [store.chunk(rows) for rows in slices] if store else []
     stored = world.on_leader(lambda: {number for number, path in enumerate(paths) if path.exists()})
-    turns = [range(len(pieces))[at : at + world.size] for at in range(0, len(pieces), world.size)]
+    turns = [range(len(slices))[at : at + world.size] for at in range(0, len(slices), world.size)]
     with display.task("Attacking") as advance:
         for done, turn in enumerate(turns):
             ours, tick = turn.start + world.rank, portion(advance, done, len(turns))
@@ -53,6 +53,6 @@ def outcomes(
                 yield outcome or _stored(paths[number])
 
 
-def _stored(path: Path) -> Outcome:
+def _stored(path: Path) -> ChunkResult:
     outcome = migrations.findings(files.read_tree(path))
     return outcome | {"findings": from_stored(outcome)}

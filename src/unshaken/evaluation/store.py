@@ -1,4 +1,4 @@
-"""An evaluation's folder: finished chunks while it runs, the verdict and examples afterwards."""
+"""The files of an evaluation's output folder."""
 
 import shutil
 from collections.abc import Iterator
@@ -26,6 +26,8 @@ def save_verdict(result: Evaluation, folder: Path) -> None:
 
 
 class Store:
+    """An output folder. It holds finished chunks during an evaluation, and the verdict after it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._progress = folder / "progress"
@@ -33,11 +35,11 @@ class Store:
 
     @contextmanager
     def evaluating(self, request: dict[str, Any], logits: Tensor) -> Iterator[None]:
-        """Hold the folder for a new evaluation, or for the unfinished one with this request.
+        """Lock the folder for a new evaluation, or to resume an unfinished one of this request.
 
         `logits`, on a few images, tell apart models that differ only in their code.
         """
-        with files.claimed(self.folder, partial(self._objection, request, logits)):
+        with files.claimed(self.folder, partial(self._refusal, request, logits)):
             files.write_tree(self._request, {**request, "logits": logits})
             self._progress.mkdir(exist_ok=True)
             yield
@@ -55,7 +57,7 @@ class Store:
             for start in range(0, len(examples), size):
                 file.write(examples[start : start + size].numpy().data)
 
-    def _objection(self, request: dict[str, Any], logits: Tensor, contents: set[str]) -> str | None:
+    def _refusal(self, request: dict[str, Any], logits: Tensor, contents: set[str]) -> str | None:
         if self._request.name not in contents:
             finished = "already holds a verdict, which is never overwritten."
             return finished if VERDICT in contents else files.NOT_EMPTY

@@ -1,4 +1,4 @@
-"""A suite is a list of stages, each of which attacks the images that are still standing."""
+"""Suites: lists of stages, each of which attacks the images that have survived so far."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,22 +19,24 @@ from unshaken.threats import Threat
 SuiteEntry = str | AttackFunction
 
 SUITES = {
-    "standard": "our race of targeted attacks, widened until it finds nothing more; the default",
-    "quick": "the race's first rounds only; a loose upper bound",
+    "standard": "our targeted search, widened until it finds nothing more; the default",
+    "quick": "the first round of that search only; a loose upper bound",
     "autoattack": "the reference package under our checks; needs the autoattack extra",
 }
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One entry of a suite, ready to run: a single attack, or a whole search."""
+
     name: str
     run: Callable[[Verifier, Tick], None]
     thorough: bool = False
-    """Whether its figure can stand as a verdict."""
+    """Whether it is strong enough for its robust accuracy to be reported without a warning."""
 
 
 def entries(suite: SuiteEntry | Sequence[SuiteEntry]) -> list[SuiteEntry]:
-    """Checks each entry, and turns the names of attacks into attacks."""
+    """Check each entry of a suite, and turn the names of attacks into attack objects."""
     listed: list[Any] = list(suite) if isinstance(suite, list | tuple) else [suite]
     if not listed:
         raise InputError("The suite is empty. Name a suite or an attack.")
@@ -56,9 +58,9 @@ def _checked(entry: SuiteEntry) -> SuiteEntry:
 def stage(entry: SuiteEntry) -> Stage:
     match entry:
         case "standard":
-            return Stage("standard", search.full, thorough=True)
+            return Stage("standard", search.standard, thorough=True)
         case "quick":
-            return Stage("quick", search.opening)
+            return Stage("quick", search.quick)
         case "autoattack":
             return _attack_stage("autoattack", _reference_package, thorough=True)
     assert callable(entry)

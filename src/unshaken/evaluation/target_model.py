@@ -1,4 +1,4 @@
-"""The model under test: examined first, then offered to attacks in a form they can work on."""
+"""The wrapper through which attacks see a model, and the checks that configure it."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from unshaken.errors import InputError
 from unshaken.evaluation import findings
 from unshaken.evaluation.batching import batching_on
 from unshaken.evaluation.logit_reader import Inner, LogitReader
-from unshaken.evaluation.repairs import Repair, RepairingMode, mend
+from unshaken.evaluation.repairs import Repair, RepairingMode, repair_backward
 from unshaken.findings import Finding
 from unshaken.runtime import Runtime, duplicate, evaluation_mode, graph, keeping_buffers
 from unshaken.runtime.hardware import allows_channels_last, at_least_two, call_model, has_bfloat16
@@ -32,7 +32,7 @@ USUAL_SPREAD = (5e-3, 500.0)  # between an image's highest and lowest logit
 def examined(
     model: nn.Module, images: Tensor, threat: Threat, batch_size: int | None = None
 ) -> Iterator["TargetModel"]:
-    """The model as a `Subject` on the images' device. Afterwards it is as it was."""
+    """Yield the model as a `TargetModel` on the images' device, and restore it afterwards."""
     in_training = any(getattr(layer, "training", False) for layer in model.modules())
     tensors = [*model.parameters(), *model.buffers()]
     if any(map(nn.parameter.is_lazy, tensors)):
@@ -52,7 +52,7 @@ def examined(
 
 
 class TargetModel:
-    """Calling it gives logits of a usual size with a usable gradient, and counts the passes."""
+    """Wraps a model so that attacks get well-scaled logits and a usable gradient. Counts passes."""
 
     def __init__(
         self, model: nn.Module, probe: Tensor, threat: Threat, batch_size: int | None
@@ -60,15 +60,15 @@ class TargetModel:
         self.model, self.device = model, probe.device
         self.classes = models.count_classes(model, probe)
         self.passes = len(probe)
-        """Images sent forward, plus images sent backward."""
+        """The number of images in all forward passes, plus those in all backward passes."""
         self.findings: list[Finding] = []
         self.margin_noise = 0.0
         """For a random model, how far a margin may be off."""
         self.lacks_gradient = False
-        """No repair gave it a gradient."""
+        """Whether the model has no gradient even after every repair."""
         self.batching, self.batch_size = batching_on(probe.device), 2
         self.in_bfloat16: Model | None = None
-        """The same in bfloat16, where that is safe and quick. Only its gradients are of use."""
+        """This model in bfloat16, if that is safe and fast. Use it only for gradients."""
         self._runtime = Runtime(probe.device)
         self._repair, self._reader, self._scale = Repair.NONE, LogitReader(), 1.0
         varied = torch.cat([probe, threat.around(probe).corner()])
@@ -79,7 +79,7 @@ class TargetModel:
             self._runtime = self._in_best_layout(self._runtime, probe)
         elif self._tolerates_bfloat16(probe):
             reduced = self._in_best_layout(Runtime(self.device, bfloat16=True), probe)
-            self.in_bfloat16 = partial(self._attacked, reduced)
+            self.in_bfloat16 = partial(self._logits_for_attack, reduced)
         draws = SEARCH_DRAWS if self.margin_noise else 1
         self.batch_size = batch_size or self.batching.batch_size(self, probe, draws)
 
@@ -89,9 +89,9 @@ class TargetModel:
         return self._reader.saturates and self._reader.source is None
 
     def __call__(self, images: Tensor) -> Tensor:
-        return self._attacked(self._runtime, images)
+        return self._logits_for_attack(self._runtime, images)
 
-    def _attacked(self, runtime: Runtime, images: Tensor) -> Tensor:
+    def _logits_for_attack(self, runtime: Runtime, images: Tensor) -> Tensor:
         count, images = len(images), self.batching.padded(at_least_two(images), self.batch_size)
         images = runtime.place(images)
         if self.lacks_gradient and images.requires_grad:
@@ -103,13 +103,13 @@ class TargetModel:
         with runtime.precision_scope(), runtime.shortcuts():
             logits = _mean([self._run(images)[1] for _ in range(draws)])
         if logits.requires_grad:
-            mend(logits, self._repair)
+            repair_backward(logits, self._repair)
             logits.register_hook(lambda _: self._count(len(images) * draws))
         return logits[:count]
 
     @torch.no_grad()
     def classify(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The model's own predictions in full precision (-1 for NaN), and their logits."""
+        """Return the model's own predictions in full precision (-1 for NaN), and the logits."""
         predictions, all_logits = [], []
         for batch in images.split(self.batch_size):
             draws = range(VERDICT_DRAWS if self.margin_noise else 1)
@@ -122,7 +122,7 @@ class TargetModel:
         return torch.cat(predictions), torch.cat(all_logits)
 
     def _run(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """One pass: the scores that decide the model's prediction, and logits to attack."""
+        """Run one pass, and return the scores that decide the prediction and logits to attack."""
         output, inner = self._call(images, watch=self._reader.source is not None)
         logits = self._reader.logits(output, inner, len(images))
         return self._reader.scores(output, len(images)), logits.to(images.dtype) * self._scale
@@ -140,7 +140,7 @@ class TargetModel:
         self.passes += passes
 
     def _watch_gradient(self, gradient: Tensor) -> Tensor:
-        """NaNs that the examination did not meet turn the repair on for all later passes."""
+        """Zero any NaN that the first checks missed, and repair all later passes."""
         if math.isfinite(gradient.sum()):
             return gradient
         if self._repair < Repair.DEEP:
@@ -161,7 +161,7 @@ class TargetModel:
             self.findings.append(findings.squashed_output(self._reader.squashed_by))
 
     def _examine_gradient(self, probe: Tensor) -> None:
-        """Settle on the mildest repair that leaves the fewest images without a gradient."""
+        """Choose the mildest repair that leaves the fewest images without a gradient."""
         self._repair = Repair.ROUNDING
         dead, fault, rounded = self._try_gradient(probe)
         if rounded:
@@ -182,11 +182,11 @@ class TargetModel:
             self.findings.append(findings.gradient_repaired(fault))
 
     def _try_gradient(self, probe: Tensor) -> tuple[int, str, bool]:
-        """How many images get no gradient, what they get instead, and whether the model rounds."""
+        """Return how many images get no gradient, the kind of fault, and if the model rounds."""
         images = probe.detach().requires_grad_()
         try:
             logits = self._run(images)[1]
-            rounded = mend(logits, self._repair)
+            rounded = repair_backward(logits, self._repair)
             (gradient,) = torch.autograd.grad(losses.margin(logits, logits.argmax(1)).sum(), images)
         except torch.OutOfMemoryError:
             raise
@@ -214,14 +214,14 @@ class TargetModel:
             self.findings.append(findings.BATCH_DEPENDENT)
 
     def _tolerates_bfloat16(self, probe: Tensor) -> bool:
-        odd = (
+        unusual = (
             self._repair
             or self.lacks_gradient
             or self.margin_noise
             or self._reader != LogitReader()
         )
         reduced = replace(self._runtime, bfloat16=True)
-        if odd or probe.dtype != torch.float32 or not has_bfloat16(self.device):
+        if unusual or probe.dtype != torch.float32 or not has_bfloat16(self.device):
             return False
         exact = self._run(probe.detach().requires_grad_())[1]
         if any(graph.kind(node) in graph.SATURATING for node in graph.nodes(exact)):

@@ -1,4 +1,4 @@
-"""One batch of images against one budget. The only place where an image is declared broken."""
+"""The verifier, which is the only code that may declare an image broken."""
 
 import time
 from collections.abc import Iterator
@@ -17,11 +17,13 @@ from unshaken.findings import Finding
 from unshaken.progress import Tick
 from unshaken.threats import Threat
 
-ROUNDING = 1e-5  # an attack that needs pulling back further than this has broken the rules
+ROUNDING = 1e-5  # a point that the projection moves further than this was outside the budget
 
 
 @dataclass
 class StageCost:
+    """How many images one stage attacked and broke, and what that cost."""
+
     name: str
     attacked: int = 0
     broken: int = 0
@@ -30,16 +32,18 @@ class StageCost:
 
 
 class Verifier:
+    """Checks attacks' results on one chunk at one budget, and tracks which images survive."""
+
     def __init__(
         self,
         target_model: TargetModel,
         threat: Threat,
         images: Tensor,
         labels: Tensor,
-        audited: bool = False,
+        searched_before: bool = False,
     ) -> None:
-        self.audited = audited
-        """The model has just been searched in full, at a larger budget."""
+        self.searched_before = searched_before
+        """Whether the model has just had a full search at a larger budget."""
         self.target_model, self.threat = target_model, threat
         self.images, self.labels = images, labels
         self.stages: list[StageCost] = []
@@ -58,21 +62,18 @@ class Verifier:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Book what the block costs and what it breaks under `name`."""
-        before, passes, start = (
-            self.surviving.clone(),
-            self.target_model.passes,
-            time.perf_counter(),
-        )
+        """Record under `name` what the enclosed block costs, and which images it breaks."""
+        before = self.surviving.clone()
+        passes, start = self.target_model.passes, time.perf_counter()
         self.stages.append(cost := StageCost(name, attacked=int(before.sum())))
         yield
-        fallen = before & ~self.surviving
-        self.broken_in[fallen] = len(self.stages) - 1
-        cost.broken, cost.passes = int(fallen.sum()), self.target_model.passes - passes
+        broken = before & ~self.surviving
+        self.broken_in[broken] = len(self.stages) - 1
+        cost.broken, cost.passes = int(broken.sum()), self.target_model.passes - passes
         cost.seconds = time.perf_counter() - start
 
     def submit(self, rows: Tensor, candidates: Tensor) -> None:
-        """Trust nothing: pull each candidate into budget and range, then ask the model itself."""
+        """Project each candidate into the budget and [0, 1], and keep it if it is misclassified."""
         if not len(rows):
             return
         images = self.images[rows]
@@ -81,28 +82,24 @@ class Verifier:
         if not (points - candidates).abs().max() <= ROUNDING:
             self.findings.append(findings.out_of_bounds(self.stages[-1].name))
         predictions, logits = self.target_model.classify(points)
-        self.approach(rows, losses.margin(logits, self.labels[rows]))
-        winners = first_of_each(rows, (predictions != self.labels[rows]) & self.surviving[rows])
-        self.examples[rows[winners]] = points[winners]
-        self.predictions[rows[winners]] = predictions[winners]
-        self.surviving[rows[winners]] = False
+        self.record_margins(rows, losses.margin(logits, self.labels[rows]))
+        verified = first_of_each(rows, (predictions != self.labels[rows]) & self.surviving[rows])
+        self.examples[rows[verified]] = points[verified]
+        self.predictions[rows[verified]] = predictions[verified]
+        self.surviving[rows[verified]] = False
 
-    def approach(self, rows: Tensor, margins: Tensor) -> None:
-        """Note how close an attack came."""
+    def record_margins(self, rows: Tensor, margins: Tensor) -> None:
         self.margins.scatter_reduce_(0, rows, margins.nan_to_num(torch.inf), "amin")
 
     def attack(
         self, attack: AttackFunction, tick: Tick = lambda _: None, among: Tensor | None = None
     ) -> None:
-        """Run an attack on every image that still stands."""
+        """Run an attack on the surviving images, or on those of them that `among` marks."""
         chosen = self.surviving if among is None else self.surviving & among
-        batches = (
-            chosen.nonzero().squeeze(1).split(self.target_model.batch_size) if chosen.any() else ()
-        )
+        model = self.target_model
+        batches = chosen.nonzero().squeeze(1).split(model.batch_size) if chosen.any() else ()
         for done, rows in enumerate(batches, 1):
-            candidates = attack(
-                self.target_model, self.images[rows], self.labels[rows], self.threat
-            )
+            candidates = attack(model, self.images[rows], self.labels[rows], self.threat)
             if not isinstance(candidates, Tensor) or candidates.shape != self.images[rows].shape:
                 raise InputError(
                     f"The attack {self.stages[-1].name!r} must return one image for each that it "
@@ -113,8 +110,8 @@ class Verifier:
 
 
 def first_of_each(rows: Tensor, wanted: Tensor) -> Tensor:
-    """Positions of wanted entries, one per distinct row. Writing two to one row would mix them."""
+    """Return the first wanted position of each row, since two writes to a row could get mixed."""
     device, rows, positions = rows.device, rows.cpu(), wanted.nonzero().squeeze(1).cpu()
     first = rows.new_full((int(rows.max()) + 1,), len(rows))
-    first.scatter_reduce_(0, rows[positions], positions, "amin")  # which Apple's GPUs lack
+    first.scatter_reduce_(0, rows[positions], positions, "amin")  # on the CPU, since MPS lacks this
     return first[first < len(rows)].to(device)

@@ -1,4 +1,4 @@
-"""Pages and plots, made from folders only."""
+"""HTML reports and tables, built only from the files in run and evaluation folders."""
 
 from unshaken.reports.page import REPORT, report
 

@@ -17,12 +17,14 @@ VALIDATION = {
 
 
 def verdict_charts(entries: Sequence[Entry]) -> Iterator[Chart]:
-    judged = [(colour, e.name, e.verdict) for colour, e in enumerate(entries) if e.verdict]
-    if len(judged) > 1:
-        points = [Line(n, [v["clean_accuracy"]], [v["robust_accuracy"]], c) for c, n, v in judged]
+    evaluated = [(colour, e.name, e.verdict) for colour, e in enumerate(entries) if e.verdict]
+    if len(evaluated) > 1:
+        points = [
+            Line(n, [v["clean_accuracy"]], [v["robust_accuracy"]], c) for c, n, v in evaluated
+        ]
         yield Chart("Robust against clean accuracy", "clean accuracy", points, "xy")
     curves = []
-    for colour, name, verdict in judged:
+    for colour, name, verdict in evaluated:
         known = {0.0: verdict["clean_accuracy"]}
         known |= {point["eps"]: point["robust_accuracy"] for point in verdict["curve"]}
         curves.append(Line(name, [*known], [*known.values()], colour, "dotted"))
@@ -56,7 +58,7 @@ def training_charts(entries: Sequence[Entry]) -> Iterator[Chart]:
 
 
 def loss_ranges(title: str, history: History, kind: str) -> Chart:
-    """Per range of the loss: the examples' `share`, or their mean true-class `probability`."""
+    """Chart, per range of the loss, the examples' `share` or mean true-class `probability`."""
     lines = []
     for colour, start in enumerate(BIN_STARTS):
         name = (

@@ -1,4 +1,4 @@
-"""What a report reads from the folder of a run or an evaluation."""
+"""Read the folders that a report covers."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,6 +21,8 @@ from unshaken.threats import Threat
 
 @dataclass(frozen=True)
 class Entry:
+    """The contents of one run or evaluation folder, as a report needs them."""
+
     name: str
     path: Path
     verdict: dict[str, Any] | None
@@ -50,7 +52,7 @@ class Entry:
         return next((row for row in self.history if row["epoch"] == epoch), None)
 
     def gallery(self) -> Iterator[dict[str, Any]]:
-        """A few broken images, as PNG bytes with their classes."""
+        """Yield a few broken images, as PNG bytes with their classes."""
         if not (verdict := self.verdict):
             return
         names = verdict["data"]["class_names"] or []
@@ -74,7 +76,7 @@ class Entry:
 
 
 def read_entries(folders: Sequence[Path]) -> list[Entry]:
-    """Each is called by its folder's name, or by its path where two names are alike."""
+    """Read each folder. An entry takes its folder's name, or its path if two names are equal."""
     uses = Counter(folder.resolve().name for folder in folders)
     names = (f.resolve().name if uses[f.resolve().name] == 1 else str(f) for f in folders)
     return list(map(_read, names, folders))

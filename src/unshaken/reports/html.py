@@ -24,7 +24,7 @@ def render(template: str, **values: Any) -> str:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether the file is a page that can be drawn again, and so may be replaced."""
+    """Return whether this package generated the page, in which case it may be replaced."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

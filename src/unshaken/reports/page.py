@@ -1,4 +1,4 @@
-"""One page about a run or an evaluation, or about several side by side."""
+"""The entry point `report`, which writes a page about one or more runs or evaluations."""
 
 from collections.abc import Iterator, Sequence
 from os import PathLike
@@ -20,10 +20,10 @@ def report(
     out: str | PathLike[str] | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Draw the folder of a run or an evaluation, or compare several. Returns the file's path.
+    """Write a report on a run or an evaluation, or compare several, and return the file's path.
 
-    `out` is by default report.html in a lone folder, and compare.html for several. If it ends in
-    .md, .tex or .csv, it gets the table of verdicts alone.
+    By default, `out` is report.html inside a single folder, or compare.html for several. If it ends
+    in .md, .tex or .csv, only the table of verdicts is written.
     """
     folders = [Path(each).expanduser() for each in (folder, *others)]
     if len(folders) > MOST_ENTRIES:
@@ -66,16 +66,9 @@ def _verdicts(entries: Sequence[Entry]) -> Table:
     def cells(entry: Entry) -> list[str]:
         if not (verdict := entry.verdict):
             return ["no verdict", *[""] * 5]
-        shares = (f"{verdict[key]:.1%}" for key in ("robust_accuracy", "clean_accuracy"))
+        robust, clean = (f"{verdict[key]:.1%}" for key in ("robust_accuracy", "clean_accuracy"))
         interval = "{:.1%} to {:.1%}".format(*verdict["interval"])
-        return [
-            next(shares),
-            interval,
-            next(shares),
-            str(entry.threat),
-            verdict["suite"],
-            str(verdict["count"]),
-        ]
+        return [robust, interval, clean, str(entry.threat), verdict["suite"], str(verdict["count"])]
 
     headings = ("Name", "Robust", "95% interval", "Clean", "Threat", "Suite", "Images", "Method")
     rows = [[e.name, *cells(e), e.method] for e in entries]

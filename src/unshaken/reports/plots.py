@@ -1,4 +1,4 @@
-"""Charts as SVG."""
+"""Draw line charts as SVG."""
 
 import io
 import warnings
@@ -21,8 +21,9 @@ LONGEST_NAME = 30
 
 @dataclass(frozen=True)
 class Line:
+    """One series of a chart. It appears in the legend if it has a name."""
+
     name: str | None
-    """For the legend."""
     x: Sequence[float] | Sequence[str]
     y: Sequence[float]
     colour: int = 0
@@ -31,14 +32,15 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """A line chart. `percent` names the axes that show fractions as percentages."""
+
     title: str
     x_label: str
     lines: Sequence[Line]
     percent: Literal["", "y", "xy"] = "y"
-    """The axes that show shares."""
 
     def as_svg(self) -> bytes:
-        # Slow to import, and most commands draw nothing.
+        # matplotlib is slow to import, and most commands draw nothing.
         from matplotlib import rc_context
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator, PercentFormatter

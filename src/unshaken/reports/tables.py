@@ -1,4 +1,4 @@
-"""A table as Markdown, LaTeX or CSV. Whatever a cell holds stays text."""
+"""Render tables as Markdown or LaTeX."""
 
 import re
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ LATEX = {
 
 @dataclass(frozen=True)
 class Table:
+    """A table of strings, with notes below it. Cells are escaped, so they never become markup."""
+
     title: str
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]

@@ -1,4 +1,4 @@
-"""Studies: tables and figures that a data file describes, and the work that fills them in."""
+"""Studies: YAML files that describe tables of experiments, and the code that runs them."""
 
 from unshaken.studies.api import Outcome, reproduce
 from unshaken.studies.format import summaries

@@ -1,8 +1,9 @@
-"""`reproduce`."""
+"""The entry point `reproduce`, which plans a study, runs it and writes its tables."""
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from unshaken.reports.tables import markdown_text
 from unshaken.runs import files
 from unshaken.settings import with_keywords
 from unshaken.studies import scaling
-from unshaken.studies.estimate import Stopwatch
+from unshaken.studies.estimate import TimeEstimator
 from unshaken.studies.format import read_study
 from unshaken.studies.outputs import Outputs
 from unshaken.studies.results import LEGEND, Results
@@ -28,6 +29,8 @@ from unshaken.studies.study_plan import StudyPlan
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of `reproduce`. After a dry run, it holds only the plan and the estimated time."""
+
     plan: str
     estimated_seconds: float
     cells: list[dict[str, Any]] = field(default_factory=list)
@@ -57,56 +60,51 @@ def reproduce(
     Finished work in `out` is reused, and interrupted work is continued. A cell that fails is marked
     and the rest go on. `data` maps the study's data names, or "*" for all, to other data.
     """
-    choices = StudyOptions(**StudyOptions.take(settings))
-    study_plan, world, folder = (
-        StudyPlan(read_study(study), choices),
-        join_world(),
-        Path(out).expanduser(),
-    )
+    options = StudyOptions(**StudyOptions.take(settings))
+    study_plan = StudyPlan(read_study(study), options)
+    world, folder = join_world(), Path(out).expanduser()
     runner = StudyRunner(folder, world, display := Display(progress and world.is_leader))
-    outputs = world.on_leader(lambda: Outputs(folder, study_plan.study.name, choices))
+    outputs = world.on_leader(lambda: Outputs(folder, study_plan.study.name, options))
     world.on_leader(lambda: _check_free(outputs))
-    plan, seconds = _plan(study_plan, runner, world)
+    plan, seconds = _describe_plan(study_plan, runner, world)
     if dry_run:
         return Outcome(plan, seconds)
     display.say(plan)
-    runner.work_through(
-        study_plan,
-        lambda: world.on_leader(lambda: _write(study_plan, runner, outputs, charts=False)),
-    )
-    written = world.on_leader(lambda: _write(study_plan, runner, outputs, charts=True))
+    write = partial(_write, study_plan, runner, outputs)
+    runner.run(study_plan, lambda: world.on_leader(lambda: write(charts=False)))
+    written = world.on_leader(lambda: write(charts=True))
     display.say(f"Tables and figures: {outputs.stem}.html")
     return Outcome(plan, seconds, *written, runner.failures)
 
 
-def _plan(study_plan: StudyPlan, runner: StudyRunner, world: World) -> tuple[str, float]:
-    stopwatch = Stopwatch(device := world.device(study_plan.choices.device))
-    jobs = [job for job in study_plan.measurements if runner.reading(job) is None]
+def _describe_plan(study_plan: StudyPlan, runner: StudyRunner, world: World) -> tuple[str, float]:
+    estimator = TimeEstimator(device := world.device(study_plan.options.device))
+    jobs = [job for job in study_plan.measurements if runner.result(job) is None]
     needed = {run.key for job in jobs for run in (job.run, job.source) if run}
     runs = [run for run in study_plan.trainings if run.key in needed and not runner.is_trained(run)]
     untimed = 0
 
     def timed(estimate: Callable[[Any], float], work: Any) -> float:
         nonlocal untimed
-        with suppress(InputError, RuntimeError):  # the cell itself will say what is wrong
+        with suppress(InputError, RuntimeError):  # the job reports the error when it runs
             return estimate(work)
         untimed += 1
         return 0
 
-    seconds = sum(timed(stopwatch.training, run) for run in runs)
-    seconds = (seconds + sum(timed(stopwatch.measuring, job) for job in jobs)) / world.size
+    seconds = sum(timed(estimator.training, run) for run in runs)
+    seconds = (seconds + sum(timed(estimator.measuring, job) for job in jobs)) / world.size
     lines = [study_plan.study.title]
-    for section in study_plan.sections:
-        columns = next(iter(section.cells.values()))
-        lines += [f"  {section.title}"] if len(study_plan.study.tables) > 1 else []
-        lines += [f"    rows: {'; '.join(section.cells)}", f"    columns: {'; '.join(columns)}"]
-        configs = [job.run.config for job in section.measurements()]
+    for table_plan in study_plan.tables:
+        columns = next(iter(table_plan.cells.values()))
+        lines += [f"  {table_plan.title}"] if len(study_plan.study.tables) > 1 else []
+        lines += [f"    rows: {'; '.join(table_plan.cells)}", f"    columns: {'; '.join(columns)}"]
+        configs = [job.run.config for job in table_plan.measurements()]
         for key in "data", "model":
             lines += [
                 f"    {key}: {'; '.join(dict.fromkeys(str(getattr(c, key)) for c in configs))}"
             ]
         lines += [f"    seeds: {len(next(iter(columns.values())))}"]
-    lines += [scaling.description(study_plan.choices.scale)] if study_plan.choices.scale < 1 else []
+    lines += [scaling.description(study_plan.options.scale)] if study_plan.options.scale < 1 else []
     lines += [
         f"To do: {len(runs)} of {len(study_plan.trainings)} training runs, and {len(jobs)} of "
         f"{len(study_plan.measurements)} measurements.",
@@ -117,7 +115,7 @@ def _plan(study_plan: StudyPlan, runner: StudyRunner, world: World) -> tuple[str
 
 
 def _check_free(outputs: Outputs) -> None:
-    """Another machine may be writing the same tables."""
+    """Check the output files under the lock, since another machine may be writing them."""
     shared = outputs.stem.parent / files.LOCK
     with FileLock(shared) if shared.exists() else nullcontext():
         outputs.check_free()
@@ -128,7 +126,7 @@ def _write(
 ) -> tuple[list[dict[str, Any]], str, list[str]]:
     outputs.stem.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(outputs.stem.parent / files.LOCK):
-        results = [Results(section, study_plan, runner) for section in study_plan.sections]
+        results = [Results(table_plan, study_plan, runner) for table_plan in study_plan.tables]
         tables, title = [each.table() for each in results], study_plan.study.title
         sections = [
             (table, each.charts() if charts else [])

@@ -1,4 +1,4 @@
-"""How long a study will take here: each network is timed, and the passes are counted."""
+"""Estimate how long a study will take on this machine."""
 
 import time
 from functools import cache
@@ -9,7 +9,7 @@ from unshaken.attacks import Attack
 from unshaken.data import Resize
 from unshaken.models import ModelSpec, usual_model
 from unshaken.runtime import Runtime, isolated
-from unshaken.studies.study_plan import Measurement, Training
+from unshaken.studies.study_plan import MeasurementJob, TrainingJob
 from unshaken.training.method_choice import method_of
 
 SURVIVING = 0.6  # of the images, on average over an attack
@@ -17,28 +17,32 @@ SUITE_PASSES = {"quick": 20, "standard": 150, "autoattack": 7000}  # per image
 SECONDS_OF_OVERHEAD = 0.3
 
 
-class Stopwatch:
-    """A pass is one image forward, or backward to the input, or backward to the weights."""
+class TimeEstimator:
+    """Estimates a job's seconds by counting its passes and timing its network.
+
+    A pass takes one image forward, or backward to the input, or backward to the weights.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._per_pass = device, cache(self._time)
 
-    def training(self, run: Training) -> float:
+    def training(self, run: TrainingJob) -> float:
         config, extent, method = run.config, run.extent, method_of(run.config)
         if config.minutes:
             return 60 * config.minutes
-        judges = extent.test if config.select_on == "test" else min(1000, extent.training / 10)
+        val_images = extent.test if config.select_on == "test" else min(1000, extent.training / 10)
         if isinstance(config.val, int | float):
-            judges = config.val * (extent.training if config.val < 1 else 1)
-        judges = min(judges, method.selection.images or judges) * (2 if method.averaging else 1)
+            val_images = config.val * (extent.training if config.val < 1 else 1)
+        val_images = min(val_images, method.selection.images or val_images)
+        val_images *= 2 if method.averaging else 1
         images = min(extent.training, config.limit or extent.training)
         passes = (
             images * (method.passes + len(method.views))
-            + judges * SURVIVING * 2 * method.selection.steps
+            + val_images * SURVIVING * 2 * method.selection.steps
         )
-        return SECONDS_OF_OVERHEAD + method.epochs * passes * self._rate(run, config.precision)
+        return SECONDS_OF_OVERHEAD + method.epochs * passes * self._pass_time(run, config.precision)
 
-    def measuring(self, job: Measurement) -> float:
+    def measuring(self, job: MeasurementJob) -> float:
         measure, passes = job.measure, 1.0
         if measure.masking:
             passes = 9 * (3 + 2 * measure.masking * SURVIVING)
@@ -49,12 +53,11 @@ class Stopwatch:
                 if isinstance(attack, Attack)
                 else SUITE_PASSES[measure.attack]
             )
-        images = (
-            0 if measure.metric else min(job.run.extent.test, measure.limit or job.run.extent.test)
-        )
-        return SECONDS_OF_OVERHEAD + images * passes * self._rate(job.run, "float32")
+        available = job.run.extent.test
+        images = 0 if measure.metric else min(available, measure.limit or available)
+        return SECONDS_OF_OVERHEAD + images * passes * self._pass_time(job.run, "float32")
 
-    def _rate(self, run: Training, precision: str) -> float:
+    def _pass_time(self, run: TrainingJob, precision: str) -> float:
         config, (channels, *sides) = run.config, run.extent.shape
         shape = (channels, *(Resize(size=config.image_size).sides if config.image_size else sides))
         model = config.model or usual_model(shape, self._device)
@@ -68,7 +71,7 @@ class Stopwatch:
             model = spec.for_training(shape, classes).to(self._device).eval()
             images = torch.rand(2, *shape, device=self._device)
             runtime = Runtime.tuned(model, images, precision)
-            while True:  # until the batch is a usual one, or slow enough to tell
+            while True:  # grow the batch until it has a usual size, or is slow enough to time
                 batch, seconds = runtime.place(images).requires_grad_(), []
                 for _ in range(2):
                     start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""The file that describes a study."""
+"""The schema of a study's YAML file, and the code that reads it."""
 
 import math
 import re
@@ -22,26 +22,20 @@ HERE = Path(__file__).parent
 NAMES_UNDER = ("title", "tables", "rows", "columns", "published", "notes")
 MOST_CELLS = 20_000
 METRICS = (
-    *(
-        "epoch",
-        "lr",
-        "temperature",
-        "seconds",
-        "seconds_per_epoch",
-        "hours",
-        "loss",
-        "train_accuracy",
-    ),
+    *("epoch", "lr", "temperature", "seconds", "seconds_per_epoch", "hours"),
+    *("loss", "train_accuracy"),
     *(f"{live}val_{kind}_accuracy" for live in ("", "live_") for kind in ("clean", "robust")),
     *("true_class_probability", "crossed_share", "crossing_step", "probe_robust_accuracy"),
     *("clean_loss", "two_step_share", "net_epochs", "attack_level", "rollbacks"),
 )
 
 Keys = Annotated[dict[str, Any], BeforeValidator(lambda keys: {} if keys is None else keys)]
-"""Those of a config, and `like`: the papers' recipes to start from."""
+"""Config keys, plus `like`, which names the papers' recipes to start from."""
 
 
 class Published(Settings):
+    """A value from a paper, to show beside the measured one."""
+
     mean: float
     deviation: float | None = None
 
@@ -62,7 +56,7 @@ def _check_metric(name: str) -> None:
 
 
 class Measure(Settings):
-    """What a column reads off a run. With nothing set, that is its clean accuracy."""
+    """What a column measures on a run. With nothing set, it measures clean accuracy."""
 
     attack: str | None = None
     """A suite, or an attack as the command line names it."""
@@ -108,18 +102,20 @@ class Measure(Settings):
 
 
 class Figure(Settings):
+    """A chart to draw beside a table."""
+
     title: str
     metrics: tuple[str, ...] = ()
     """Columns of metrics.csv over the epochs: a line per row, solid for the first of them."""
     loss_ranges: Literal["share", "probability"] | None = None
     """A chart per row, with a line per range of the training loss."""
     columns: tuple[str, ...] = ()
-    """The table's own columns, from row to row."""
+    """Columns of the table itself, each drawn as a line across the rows."""
     rows: tuple[str, ...] | None = None
 
 
 class Grid(Settings):
-    """One table. A row is a run's config, with `measure` for what it changes in every column."""
+    """One table of a study. Each row is a config, whose `measure` key overrides every column."""
 
     settings: Keys = Field(default_factory=dict)
     rows: dict[str, Keys] = Field(default_factory=dict)
@@ -173,13 +169,15 @@ class Grid(Settings):
 
 
 class Study(Settings):
+    """A study's file after it has been read and checked."""
+
     name: str
     title: str
     tables: dict[str, Grid]
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win, and mappings merge key by key, apart from a schedule's points."""
+    """Merge nested mappings, with later layers winning. A schedule's points are replaced whole."""
     whole: dict[str, Any] = {}
     for key, value in (item for layer in layers for item in layer.items()):
         old = whole.get(key)
@@ -192,17 +190,17 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_recipes(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Every key that is written out wins over every recipe."""
+    """Merge the layers over the recipes that `like` names, so that explicit keys win."""
     keys = merged(*layers)
     recipes = (with_recipes(choose("recipe", name, _recipes())) for name in keys.pop("like", ()))
     return merged(*recipes, keys)
 
 
 def read_study(name: str | PathLike[str]) -> Study:
-    """One of ours by its name, or a file. Keys outside `tables` hold for each of the tables."""
-    path = _ours().get(str(name)) or Path(name).expanduser()
+    """Read a bundled study by name, or a file. Keys outside `tables` apply to every table."""
+    path = _bundled_studies().get(str(name)) or Path(name).expanduser()
     if not path.suffix and not path.is_file():
-        raise unknown("study", str(name), [*_ours(), "FILE.yaml"])
+        raise unknown("study", str(name), [*_bundled_studies(), "FILE.yaml"])
     shared = read_yaml(path, names_under=NAMES_UNDER)
     title = str(shared.pop("title", path.stem))
     try:
@@ -222,10 +220,10 @@ def read_study(name: str | PathLike[str]) -> Study:
 
 
 def summaries() -> dict[str, str]:
-    return {name: str(read_yaml(path)["title"]) for name, path in _ours().items()}
+    return {name: str(read_yaml(path)["title"]) for name, path in _bundled_studies().items()}
 
 
-def _ours() -> dict[str, Path]:
+def _bundled_studies() -> dict[str, Path]:
     return {path.stem: path for path in sorted((HERE / "papers").glob("*.yaml"))}
 
 

@@ -1,4 +1,4 @@
-"""Read one figure off a finished run."""
+"""Take one measurement on a finished run."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -17,21 +17,23 @@ from unshaken.findings import to_stored
 from unshaken.runs import RunFolder, files, load
 from unshaken.runs.loaded_model import LoadedModel
 from unshaken.studies.format import Measure
-from unshaken.studies.study_plan import Measurement, Training
+from unshaken.studies.study_plan import MeasurementJob, TrainingJob
 
-Reading = dict[str, Any]
-"""A `value`, and perhaps the count of `images`, `findings` and `curves`."""
+MeasurementResult = dict[str, Any]
+"""Holds a `value`, and may hold the number of `images`, `findings` and `curves`."""
 
 
-def take(job: Measurement, runs: Path, scratch: Path, world: World, progress: bool) -> Reading:
-    """An attack keeps its finished chunks in `scratch`, so that it can be continued."""
+def run_measurement(
+    job: MeasurementJob, runs: Path, scratch: Path, world: World, progress: bool
+) -> MeasurementResult:
+    """Measure one cell for one seed. An attack keeps its chunks in `scratch`, so it can resume."""
     measure, config, run = job.measure, job.run.config, RunFolder(runs / job.run.key)
     if measure.metric:
         return {"value": _metric(measure.metric, run.history())}
     weights = None
     if measure.averaged is not None:
         weights = scratch / "mixed.safetensors"
-        world.on_leader(lambda: _mix(run, measure, scratch / "mixed.safetensors"))
+        world.on_leader(lambda: _write_mixed_weights(run, measure, scratch / "mixed.safetensors"))
     options = {"network": _own_code(job.run), "which": measure.which, "live": measure.live}
     loaded = LoadedModel(run.path, ModelOptions(weights=weights, **options), config.data)
     shared: dict[str, Any] = {"limit": measure.limit, "seed": config.seed, "device": config.device}
@@ -57,8 +59,8 @@ def take(job: Measurement, runs: Path, scratch: Path, world: World, progress: bo
     return {"value": result.robust_accuracy, "images": result.count, **to_stored(result.findings)}
 
 
-def _own_code(run: Training) -> str | None:
-    """The study names the code, and the user chose the study."""
+def _own_code(run: TrainingJob) -> str | None:
+    """Return the model's name if it runs code, which is trusted as the user chose the study."""
     return run.config.model if run.config.model and models.runs_code(run.config.model) else None
 
 
@@ -68,7 +70,7 @@ def _metric(name: str, history: list[dict[str, float]]) -> float:
     return choose("metric", name, last | derived)
 
 
-def _mix(run: RunFolder, measure: Measure, path: Path) -> None:
+def _write_mixed_weights(run: RunFolder, measure: Measure, path: Path) -> None:
     if not run.weights(measure.which, live=True).exists():
         raise InputError("`averaged` needs a method that averages its weights.")
     live, averaged = (load_file(run.weights(measure.which, live)) for live in (True, False))

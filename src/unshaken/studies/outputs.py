@@ -1,4 +1,4 @@
-"""A study's tables on disk. They replace only what the same call wrote, and nobody has edited."""
+"""The files that a study's tables are written to."""
 
 import hashlib
 import json
@@ -16,14 +16,16 @@ SUFFIXES = (".html", ".md", ".tex", ".csv")
 
 
 class Outputs:
-    def __init__(self, folder: Path, name: str, choices: StudyOptions) -> None:
-        self._departures = choices.model_dump(
+    """Writes a study's tables. It replaces only unedited files from a call with equal options."""
+
+    def __init__(self, folder: Path, name: str, options: StudyOptions) -> None:
+        self._overrides = options.model_dump(
             mode="json", exclude_defaults=True, exclude={"scale", "device"}
         )
-        self.stem = folder / (name + (f"-scale-{choices.scale:g}" if choices.scale < 1 else ""))
+        self.stem = folder / (name + (f"-scale-{options.scale:g}" if options.scale < 1 else ""))
         taken = any(path.exists() for path in self.paths.values())
-        if self._departures and taken and self._manifest()["departures"] != self._departures:
-            tag = hashlib.sha256(json.dumps(self._departures).encode()).hexdigest()[:6]
+        if self._overrides and taken and self._manifest()["departures"] != self._overrides:
+            tag = hashlib.sha256(json.dumps(self._overrides).encode()).hexdigest()[:6]
             self.stem = self.stem.with_name(f"{self.stem.name}-part-{tag}")
 
     @property
@@ -40,11 +42,11 @@ class Outputs:
                 )
 
     def write(self, texts: Mapping[str, str]) -> None:
-        """The manifest goes first and lists both versions, so that a crash leaves it true."""
+        """Write the manifest first, with the old and new digests, so that a crash is harmless."""
         self.check_free()
         digests = [file_digest(path) for path in self.paths.values() if path.exists()]
         digests += [hashlib.sha256(text.encode()).hexdigest() for text in texts.values()]
-        files.write_json(self._manifest_path, {"departures": self._departures, "digests": digests})
+        files.write_json(self._manifest_path, {"departures": self._overrides, "digests": digests})
         for suffix, text in texts.items():
             files.write(self.paths[suffix], text)
 

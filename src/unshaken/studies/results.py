@@ -1,4 +1,4 @@
-"""A study's readings as tables and charts, with the published values beside them."""
+"""Turn a study's results into tables and charts, with the published values beside them."""
 
 import re
 import statistics
@@ -13,29 +13,31 @@ from unshaken.reports.tables import Table
 from unshaken.runs import RunFolder
 from unshaken.studies import scaling
 from unshaken.studies.format import Figure, Published
-from unshaken.studies.measuring import Reading
+from unshaken.studies.measuring import MeasurementResult
 from unshaken.studies.runner import StudyRunner
-from unshaken.studies.study_plan import Measurement, Section, StudyPlan
+from unshaken.studies.study_plan import MeasurementJob, StudyPlan, TablePlan
 
 LEGEND = (
     "Shares are in percent, as the mean ± the standard deviation over seeds. "
     "Published values follow in brackets."
 )
-# Of a single attack, of a wide search, and what the table's conditions say already.
+# Findings that tables omit, because they are routine or the table's conditions state them.
 EXPECTED = ("loose-bound", "misleading-gradients", "selected-on-test")
 MASKING = {"fgsm_loss": "Loss under FGSM", "pgd_accuracy": "Accuracy under PGD"}
 
 
 @dataclass(frozen=True)
 class Cell:
-    jobs: Sequence[Measurement]
-    readings: Sequence[Reading]
+    """One cell of a table: its results over the seeds, and any failure or published value."""
+
+    jobs: Sequence[MeasurementJob]
+    results: Sequence[MeasurementResult]
     failure: str | None
     published: Published | None
 
     @property
     def values(self) -> list[float]:
-        measure, values = self.jobs[0].measure, [reading["value"] for reading in self.readings]
+        measure, values = self.jobs[0].measure, [result["value"] for result in self.results]
         if measure.below is not None:
             return [100.0 * (value < measure.below) for value in values]
         share = re.search("(accuracy|share|probability)$", measure.metric or "accuracy")
@@ -52,31 +54,31 @@ class Cell:
 
     @property
     def images(self) -> int | None:
-        return self.readings[0].get("images") if self.readings else None
+        return self.results[0].get("images") if self.results else None
 
     def __str__(self) -> str:
-        ours = f"{self.mean:.2f}" if self.readings else "failed" if self.failure else "not run"
+        ours = f"{self.mean:.2f}" if self.results else "failed" if self.failure else "not run"
         ours += "" if self.deviation is None else f" ± {self.deviation:.2f}"
-        if 0 < len(self.readings) < len(self.jobs):
-            ours += f", {len(self.readings)} of {len(self.jobs)} seeds"
+        if 0 < len(self.results) < len(self.jobs):
+            ours += f", {len(self.results)} of {len(self.jobs)} seeds"
         return f"{ours} ({self.published})" if self.published else ours
 
 
 class Results:
-    """Of one table."""
+    """The results of one table, which it renders as text, CSV records and charts."""
 
-    def __init__(self, section: Section, study_plan: StudyPlan, runner: StudyRunner) -> None:
-        self.section, self.study_plan, self.runner = section, study_plan, runner
+    def __init__(self, table_plan: TablePlan, study_plan: StudyPlan, runner: StudyRunner) -> None:
+        self.table_plan, self.study_plan, self.runner = table_plan, study_plan, runner
         self.cells = {
             row: {column: self._cell(row, column, jobs) for column, jobs in columns.items()}
-            for row, columns in section.cells.items()
+            for row, columns in table_plan.cells.items()
         }
 
     def table(self) -> Table:
         columns = next(iter(self.cells.values()))
         rows = [[row, *map(str, cells.values())] for row, cells in self.cells.items()]
         return Table(
-            self.section.title, ["", *columns], rows, [*self._conditions(), *self._doubts()]
+            self.table_plan.title, ["", *columns], rows, [*self._conditions(), *self._findings()]
         )
 
     def records(self) -> Iterator[dict[str, Any]]:
@@ -84,46 +86,46 @@ class Results:
         for row, cells in self.cells.items():
             for column, cell in cells.items():
                 yield {
-                    **{"table": self.section.title, "row": row, "column": column},
-                    **{"mean": cell.mean, "deviation": cell.deviation, "seeds": len(cell.readings)},
+                    **{"table": self.table_plan.title, "row": row, "column": column},
+                    **{"mean": cell.mean, "deviation": cell.deviation, "seeds": len(cell.results)},
                     "published": cell.published and cell.published.mean,
                     "published_deviation": cell.published and cell.published.deviation,
-                    **{"images": cell.images, "scale": self.study_plan.choices.scale},
+                    **{"images": cell.images, "scale": self.study_plan.options.scale},
                     **{"failure": cell.failure, "conditions": conditions},
                 }
 
     def charts(self) -> list[Chart]:
-        drawn = [chart for figure in self.section.grid.figures for chart in self._draw(figure)]
+        drawn = [chart for figure in self.table_plan.grid.figures for chart in self._draw(figure)]
         return [chart for chart in (*drawn, *self._masking()) if any(len(n.y) for n in chart.lines)]
 
-    def _cell(self, row: str, column: str, jobs: Sequence[Measurement]) -> Cell:
-        grid, failures = self.section.grid, self.runner.failures
+    def _cell(self, row: str, column: str, jobs: Sequence[MeasurementJob]) -> Cell:
+        grid, failures = self.table_plan.grid, self.runner.failures
         published = dict(zip(grid.columns, grid.published.get(row, ()), strict=False)).get(column)
         failure = next((failures[job.key] for job in jobs if job.key in failures), None)
-        return Cell(jobs, [*filter(None, map(self.runner.reading, jobs))], failure, published)
+        return Cell(jobs, [*filter(None, map(self.runner.result, jobs))], failure, published)
 
     def _conditions(self) -> Iterator[str]:
-        choices, jobs = self.study_plan.choices, list(self.section.measurements())
-        if choices.scale < 1:
-            yield scaling.description(choices.scale)
+        options, jobs = self.study_plan.options, list(self.table_plan.measurements())
+        if options.scale < 1:
+            yield scaling.description(options.scale)
         for name, other in self.study_plan.replaced.items():
             if any(job.run.config.data == other for job in jobs):
                 yield f"Other data: {other.rpartition('/')[2] or other} stands in for {name}."
-        if choices.seeds and choices.seeds < len(self.section.grid.seeds):
-            yield f"Only {choices.seeds} of the study's {len(self.section.grid.seeds)} seeds ran."
-        if choices.limit:
-            yield f"Attacks ran on at most {choices.limit:,} test images."
-        if choices.suite != "standard":
-            yield f"The {choices.suite} suite ran in place of the standard suite."
+        if options.seeds and options.seeds < (seeds := len(self.table_plan.grid.seeds)):
+            yield f"Only {options.seeds} of the study's {seeds} seeds ran."
+        if options.limit:
+            yield f"Attacks ran on at most {options.limit:,} test images."
+        if options.suite != "standard":
+            yield f"The {options.suite} suite ran in place of the standard suite."
         if any(job.run.config.select_on == "test" for job in jobs):
             yield "Selected on test data: the test images chose each best epoch, which flatters it."
-        yield from self.section.grid.notes
+        yield from self.table_plan.grid.notes
 
-    def _doubts(self) -> Iterator[str]:
+    def _findings(self) -> Iterator[str]:
         rows: dict[str, dict[str, None]] = {}
         for row, cells in self.cells.items():
             for cell in cells.values():
-                found = (finding for each in cell.readings for finding in from_stored(each))
+                found = (finding for each in cell.results for finding in from_stored(each))
                 names = [each.kind.title for each in found if each.code not in EXPECTED]
                 for name in [*names, *([f"Failed ({cell.failure})"] if cell.failure else [])]:
                     rows.setdefault(name, {})[row] = None
@@ -132,18 +134,14 @@ class Results:
     def _draw(self, figure: Figure) -> Iterator[Chart]:
         rows = [row for row in self.cells if row in (figure.rows or self.cells)]
         if figure.columns:
-            grid = self.section.grid
+            grid = self.table_plan.grid
             plain = any(grid.columns[column].metric for column in figure.columns)
             lines = []
             for colour, column in enumerate(figure.columns):
-                means = {
-                    row: self.cells[row][column].mean for row in rows if column in self.cells[row]
-                }
-                points = {
-                    row: mean / (1 if plain else 100)
-                    for row, mean in means.items()
-                    if mean is not None
-                }
+                cells = ((row, self.cells[row].get(column)) for row in rows)
+                means = {row: cell.mean for row, cell in cells if cell}
+                unit = 1 if plain else 100
+                points = {row: mean / unit for row, mean in means.items() if mean is not None}
                 lines.append(Line(column, [*points], [*points.values()], colour))
             yield Chart(figure.title, "", lines, "" if plain else "y")
         histories = {row: self._history(row) for row in rows}
@@ -162,7 +160,7 @@ class Results:
             yield Chart(figure.title, "epoch", lines, "y" if shares else "")
 
     def _history(self, row: str) -> list[dict[str, float]]:
-        """The mean over the seeds that have finished."""
+        """Average the row's training history over the seeds that have finished."""
         runs = (job.run for job in next(iter(self.cells[row].values())).jobs)
         folders = [self.runner.runs / run.key for run in runs if self.runner.is_trained(run)]
         epochs = zip(*(RunFolder(folder).history() for folder in folders), strict=False)
@@ -174,9 +172,9 @@ class Results:
     def _masking(self) -> Iterator[Chart]:
         cells = [(row, cell) for row, columns in self.cells.items() for cell in columns.values()]
         curves = [
-            (row, c.readings[0]["curves"])
+            (row, c.results[0]["curves"])
             for row, c in cells
-            if c.readings and "curves" in c.readings[0]
+            if c.results and "curves" in c.results[0]
         ]
         for key, title in MASKING.items():
             lines = [

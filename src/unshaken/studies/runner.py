@@ -1,4 +1,4 @@
-"""Work through an agenda in a folder that other machines may be working in too."""
+"""Run a study's jobs in a folder that other machines may be working in too."""
 
 import shutil
 import time
@@ -15,8 +15,8 @@ from unshaken.evaluation.store import VERDICT
 from unshaken.progress import Display
 from unshaken.runs import RunFolder, files, is_run
 from unshaken.runs.folder import read_with_findings
-from unshaken.studies.measuring import Reading, take
-from unshaken.studies.study_plan import Measurement, StudyPlan, Training
+from unshaken.studies.measuring import MeasurementResult, run_measurement
+from unshaken.studies.study_plan import MeasurementJob, StudyPlan, TrainingJob
 from unshaken.training.api import train_from
 from unshaken.training.output_folder import OutputFolder
 from unshaken.training.plan import Objects
@@ -25,28 +25,28 @@ SECONDS_BETWEEN_TABLES = 30
 
 
 class StudyRunner:
-    """Locks end with the process that holds them, so the work of a dead machine is taken over."""
+    """Runs each job under a file lock, which ends with its process so that others can take over."""
 
     def __init__(self, folder: Path, world: World, display: Display) -> None:
-        self.runs, self.readings, self._locks = (folder / n for n in ("runs", "readings", ".locks"))
+        self.runs, self.results, self._locks = (folder / n for n in ("runs", "readings", ".locks"))
         self.world, self.display = world, display
         self.failures: dict[str, str] = {}
-        """By key. They are tried again the next time."""
+        """Error messages by job key. The next call tries these jobs again."""
 
-    def is_trained(self, run: Training) -> bool:
+    def is_trained(self, run: TrainingJob) -> bool:
         return is_run(self.runs / run.key) and RunFolder(self.runs / run.key).info().finished
 
-    def reading(self, job: Measurement) -> Reading | None:
-        path = self.readings / f"{job.key}.json"
+    def result(self, job: MeasurementJob) -> MeasurementResult | None:
+        path = self.results / f"{job.key}.json"
         return read_with_findings(path) if path.exists() else None
 
-    def work_through(self, study_plan: StudyPlan, show_progress: Callable[[], object]) -> None:
-        """First whatever nobody else is doing, and then, waiting for each, what is left."""
+    def run(self, study_plan: StudyPlan, show_progress: Callable[[], object]) -> None:
+        """Run the jobs that no other process holds, and then wait for each of the rest."""
         shown = time.monotonic()
         for wait in False, True:
             for job in study_plan.measurements:
                 runs = [run for run in (job.source, job.run) if run]
-                if self.world.on_leader(partial(self.reading, job)) is not None:
+                if self.world.on_leader(partial(self.result, job)) is not None:
                     continue
                 if all(self._train(run, wait) for run in runs) and self._measure(job, wait):
                     if self.world.max(time.monotonic() - shown)[0] > SECONDS_BETWEEN_TABLES:
@@ -57,7 +57,7 @@ class StudyRunner:
                 ):
                     self.failures[job.key] = reason
 
-    def _train(self, run: Training, wait: bool) -> bool:
+    def _train(self, run: TrainingJob, wait: bool) -> bool:
         def train() -> None:
             self.display.say(f"Training {run.key}")
             output, objects = OutputFolder(self.runs / run.key), Objects(verdict_follows=True)
@@ -65,30 +65,29 @@ class StudyRunner:
 
         return self._once(run.key, partial(self.is_trained, run), train, wait)
 
-    def _measure(self, job: Measurement, wait: bool) -> bool:
-        scratch = self.readings / job.key
+    def _measure(self, job: MeasurementJob, wait: bool) -> bool:
+        scratch = self.results / job.key
 
         def prepare() -> None:
             if (scratch / "evaluation" / VERDICT).exists():  # finished, but never read
                 shutil.rmtree(scratch)
             scratch.mkdir(parents=True, exist_ok=True)
 
-        def keep(reading: Reading) -> None:
-            files.write_json(self.readings / f"{job.key}.json", reading)
+        def keep(result: MeasurementResult) -> None:
+            files.write_json(self.results / f"{job.key}.json", result)
             shutil.rmtree(scratch)
 
         def measure() -> None:
             self.world.on_leader(prepare)
-            self.world.on_leader(
-                partial(keep, take(job, self.runs, scratch, self.world, self.display.shown))
-            )
+            result = run_measurement(job, self.runs, scratch, self.world, self.display.shown)
+            self.world.on_leader(partial(keep, result))
 
-        return self._once(job.key, lambda: self.reading(job) is not None, measure, wait)
+        return self._once(job.key, lambda: self.result(job) is not None, measure, wait)
 
     def _once(
         self, key: str, done: Callable[[], bool], work: Callable[[], None], wait: bool
     ) -> bool:
-        """Whether the work is done now, by us or by another machine."""
+        """Do the work unless it is done or locked, and return whether it is now done."""
         if key in self.failures:
             return False
         try:
@@ -98,8 +97,8 @@ class StudyRunner:
                 if ours and not self.world.on_leader(done):
                     work()
                 return ours
-        except Exception as error:  # one cell's fault, of whatever kind, must not end the study
-            # But processes can go on together only after a fault that all of them have met.
+        except Exception as error:  # an error of any kind in one cell must not end the study
+            # Several processes stay in step only after an error that all of them raised.
             if self.world.size > 1 and not isinstance(error, InputError | DivergedError):
                 raise
             self.failures[key] = first_line(error) or type(error).__name__

@@ -1,4 +1,4 @@
-"""Shrink a study: the images by the scale, and the epochs and the network's width by its root."""
+"""Shrink a study: the images by `scale`, and the epochs and network width by its square root."""
 
 import math
 import re
@@ -10,9 +10,9 @@ from unshaken.models.catalogue import can_narrow
 from unshaken.studies.format import Measure, merged
 from unshaken.training.method_choice import method_of
 
-LEAST_IMAGES = 16
+MIN_IMAGES = 16
 FULL_ATTACKS_FROM = 0.1  # below this scale, attacks are shortened too
-TINY_WIDTH = 0.25  # below it, a deep network's time goes on its depth, so that shrinks as well
+TINY_WIDTH = 0.25  # below this width, depth dominates the time, so the depth is reduced too
 
 
 def description(scale: float) -> str:
@@ -29,7 +29,7 @@ def scaled_config(config: Config, extent: Extent, scale: float) -> Config:
         return config
     root, method = math.sqrt(scale), method_of(config)
     on_test = config.select_on == "test"
-    judges = method.selection.images or (extent.test if on_test else 1000)
+    val_images = method.selection.images or (extent.test if on_test else 1000)
     large = config.data.startswith("imagenet") and not config.image_size
     return config.but(
         model=config.model and _narrower(config.model, root, keep=bool(config.weights)),
@@ -38,7 +38,7 @@ def scaled_config(config: Config, extent: Extent, scale: float) -> Config:
         epochs=None if config.minutes else max(1, round(method.epochs * root)),
         minutes=config.minutes and config.minutes * scale,
         image_size=32 * math.ceil(extent.shape[1] * root / 32) if large else config.image_size,
-        parts=merged(config.parts, {"selection": {"images": _fewer(judges, scale)}}),
+        parts=merged(config.parts, {"selection": {"images": _fewer(val_images, scale)}}),
     )
 
 
@@ -55,11 +55,11 @@ def scaled_measure(measure: Measure, extent: Extent, scale: float) -> Measure:
 
 
 def _fewer(count: int, scale: float) -> int:
-    return max(LEAST_IMAGES, round(count * scale))
+    return max(MIN_IMAGES, round(count * scale))
 
 
 def _narrower(model: str, share: float, keep: bool) -> str:
-    """Networks that are pretrained, or the user's own, cannot be changed."""
+    """Name a narrower version of the model, unless it is pretrained or the user's own."""
     if keep or "-x0." in model:
         return model
     if re.fullmatch(r"alexnet|imagenet-resnet\d+", model):

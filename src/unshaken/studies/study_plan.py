@@ -1,6 +1,6 @@
-"""From a study to the runs and measurements that fill its tables.
+"""Expand a study into the training runs and measurements that fill its tables.
 
-Each is named by a hash of what decides its result, so studies that share a folder share their work.
+A job's key is a hash of all that decides its result, so studies in one folder share their work.
 """
 
 import hashlib
@@ -28,65 +28,71 @@ from unshaken.user_code.sources import Sources, file_digest
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingJob:
+    """One training run. `key` is the name of its folder."""
+
     key: str
     config: Config
     extent: Extent
 
 
 @dataclass(frozen=True)
-class Measurement:
+class MeasurementJob:
+    """One column's measurement on one run. `source` is the run that a transfer attack uses."""
+
     key: str
-    run: Training
+    run: TrainingJob
     measure: Measure
-    source: Training | None
+    source: TrainingJob | None
 
 
 @dataclass(frozen=True)
-class Section:
-    """One table."""
+class TablePlan:
+    """The measurements that fill one table."""
 
     title: str
     grid: Grid
-    cells: dict[str, dict[str, list[Measurement]]]
-    """By row, then by column, one for each seed."""
+    cells: dict[str, dict[str, list[MeasurementJob]]]
+    """Indexed by row and then by column, with one job for each seed."""
 
-    def measurements(self) -> Iterator[Measurement]:
-        """Seed by seed, so that a study that is stopped early has something in every cell."""
+    def measurements(self) -> Iterator[MeasurementJob]:
+        """Yield the jobs seed by seed, so that a study that stops early fills every cell."""
         cells = [cell for row in self.cells.values() for cell in row.values()]
         return (each for of_one_seed in zip(*cells, strict=True) for each in of_one_seed)
 
 
 class StudyPlan:
-    def __init__(self, study: Study, choices: StudyOptions) -> None:
-        self.study, self.choices = study, choices
-        choose("suite", choices.suite, suites.SUITES)
-        suites.entries(choices.suite)
-        self._survey, self.replaced = cache(_survey), dict[str, str]()
+    """The tables that the options select from a study, and the distinct jobs that they need."""
+
+    def __init__(self, study: Study, options: StudyOptions) -> None:
+        self.study, self.options = study, options
+        choose("suite", options.suite, suites.SUITES)
+        suites.entries(options.suite)
+        self._inspect_data, self.replaced = cache(_inspect_data), dict[str, str]()
         self._file_hash = cache(_file_hash)
         grids = study.tables.values()
         rows = [name for grid in grids for name, _ in grid.each_row()]
         columns = [name for grid in grids for name in grid.columns]
-        for name in choices.only:
+        for name in options.only:
             if name.casefold() not in map(str.casefold, known := [*study.tables, *rows, *columns]):
                 raise unknown("table, row or column", name, dict.fromkeys(known))
         self._rows, self._columns = self._wanted(rows), self._wanted(columns)
-        sections = (self._section(title) for title in self._wanted([*study.tables]))
-        self.sections = [section for section in sections if any(section.cells.values())]
-        if not self.sections:
+        tables = (self._plan_table(title) for title in self._wanted([*study.tables]))
+        self.tables = [table_plan for table_plan in tables if any(table_plan.cells.values())]
+        if not self.tables:
             raise InputError("No table has those rows and columns together.")
-        if unused := sorted(choices.data.keys() - {"*", *self.replaced}):
+        if unused := sorted(options.data.keys() - {"*", *self.replaced}):
             raise InputError(f"These tables do not use {unused[0]}, so it cannot be replaced.")
-        every = (each for section in self.sections for each in section.measurements())
+        every = (each for table_plan in self.tables for each in table_plan.measurements())
         self.measurements = list({each.key: each for each in every}.values())
         needed = (run for each in self.measurements for run in (each.source, each.run) if run)
         self.trainings = list({run.key: run for run in needed}.values())
 
     def _wanted(self, names: Sequence[str]) -> list[str]:
-        only = {name.casefold() for name in self.choices.only}
+        only = {name.casefold() for name in self.options.only}
         return [name for name in names if name.casefold() in only] or list(names)
 
-    def _section(self, title: str) -> Section:
+    def _plan_table(self, title: str) -> TablePlan:
         grid, cells = self.study.tables[title], {}
         columns = {name: each for name, each in grid.columns.items() if name in self._columns}
         for row, keys in grid.each_row():
@@ -95,16 +101,16 @@ class StudyPlan:
                     cells[row] = {
                         name: [
                             self._measurement(keys, measure, seed)
-                            for seed in grid.seeds[: self.choices.seeds]
+                            for seed in grid.seeds[: self.options.seeds]
                         ]
                         for name, measure in columns.items()
                     }
                 except InputError as error:
                     raise InputError(f"{self.study.name}, row {row}: {error}") from None
-        return Section(title, grid, cells)
+        return TablePlan(title, grid, cells)
 
-    def _measurement(self, row: Mapping[str, Any], measure: Measure, seed: int) -> Measurement:
-        keys, choices = dict(row), self.choices
+    def _measurement(self, row: Mapping[str, Any], measure: Measure, seed: int) -> MeasurementJob:
+        keys, options = dict(row), self.options
         changes = keys.pop("measure", None) or {}
         if not isinstance(changes, Mapping) or "seed" in keys:
             raise InputError("measure must be a mapping, and seeds go under the study's `seeds`.")
@@ -115,45 +121,45 @@ class StudyPlan:
                 key: keys[key] for key in Config.about(Role.OF_DATA) if key in keys
             }
             source = self._training(with_recipes(kept, measure.source), seed)
-        measure = scaled_measure(measure, run.extent, choices.scale)
-        if choices.limit and (measure.attack or measure.masking):
-            measure = measure.but(limit=min(choices.limit, measure.limit or choices.limit))
+        measure = scaled_measure(measure, run.extent, options.scale)
+        if options.limit and (measure.attack or measure.masking):
+            measure = measure.but(limit=min(options.limit, measure.limit or options.limit))
         if measure.attack == "standard":
-            measure = measure.but(attack=choices.suite)
+            measure = measure.but(attack=options.suite)
         identity = measure.model_dump(exclude_defaults=True, exclude={"source", "below"})
-        return Measurement(
+        return MeasurementJob(
             f"{run.key}-{_hash(identity, source and source.key)}", run, measure, source
         )
 
-    def _training(self, keys: Mapping[str, Any], seed: int) -> Training:
-        config = Config(**{"device": self.choices.device, **keys, "seed": seed})
-        named, others = config.data, self.choices.data
+    def _training(self, keys: Mapping[str, Any], seed: int) -> TrainingJob:
+        config = Config(**{"device": self.options.device, **keys, "seed": seed})
+        named, others = config.data, self.options.data
         data = others.get(named, others.get("*", named))
         if data != named:
             self.replaced[named] = data
-        extent, fingerprint = self._survey(data)
+        extent, fingerprint = self._inspect_data(data)
         if config.eps is None and named in NAMED_DATA:
             config = config.but(eps=NAMED_DATA[named].usual["eps"].get(config.norm))
-        config = scaled_config(config.but(data=data), extent, self.choices.scale)
+        config = scaled_config(config.but(data=data), extent, self.options.scale)
         if config.eps is None:
             open_data(data).threat(None, config.norm)
-        if self.choices.device != "auto":
-            config = config.but(device=self.choices.device)
+        if self.options.device != "auto":
+            config = config.but(device=self.options.device)
         identity = config.model_dump(
             exclude_defaults=True, exclude={*Config.about(Role.NO_EFFECT), "parts"}
         )
         method = method_of(config).model_dump(mode="json")
-        validation = self._survey(config.val)[1] if isinstance(config.val, str) else None
+        validation = self._inspect_data(config.val)[1] if isinstance(config.val, str) else None
         files = [self._file_hash(name) for name in (config.model, config.weights, config.method)]
         digest = _hash(__version__, identity, method, fingerprint, validation, files)
         words = re.sub(r"[^\w.-]+", "-", f"{Path(named).stem}-{short_name(config.method)}")[
             :60
         ].lstrip(".-")
-        return Training(f"{words}-seed{seed}-{digest}", config, extent)
+        return TrainingJob(f"{words}-seed{seed}-{digest}", config, extent)
 
 
-def _survey(data: str) -> tuple[Extent, str]:
-    """The size of some data, and what tells it from other data. A named set need not be here."""
+def _inspect_data(data: str) -> tuple[Extent, str]:
+    """Return the data's size and a fingerprint of it. A named data set need not be downloaded."""
     if (name := data.partition(":")[0]) in NAMED_DATA:
         return NAMED_DATA[name].extent, data
     source = open_data(data)
@@ -165,7 +171,7 @@ def _survey(data: str) -> tuple[Extent, str]:
 
 
 def _file_hash(name: str | None) -> str | None:
-    """So that a result is not reused after a model's code or weights have changed."""
+    """Hash a model's code or weights, so that results are not reused after they change."""
     path, place = Path(name or ""), (name or "").rpartition(":")[0]
     if name and is_run(name):
         path = RunFolder(name).weights("best")

@@ -1,4 +1,4 @@
-"""What an attacker may do. Each norm is one module here, which is found without being listed."""
+"""Threat models. Each norm has a module in this package, and is registered on import."""
 
 from importlib import import_module
 from pkgutil import iter_modules

@@ -1,4 +1,4 @@
-"""L2: the change as a whole may have a Euclidean length of up to the budget."""
+"""The L2 threat model."""
 
 import math
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from unshaken.threats.threat import Region
 
 
 class L2(Norm):
+    """The change as a whole may have a Euclidean length of up to the budget."""
+
     name, order = "l2", 2
 
     def direction(self, gradient: Tensor) -> Tensor:
@@ -33,11 +35,11 @@ class L2(Norm):
     def stretch(self, region: Region, points: Tensor) -> Tensor:
         change = unit_length(points - region.centre)
         room = torch.where(change > 0, 1 - region.centre, region.centre).square_()
-        wish, factor = change.square() * (room > 0), per_image(change.new_zeros(len(change)))
+        squared, factor = change.square() * (room > 0), per_image(change.new_zeros(len(change)))
         for _ in range(30):  # Newton's method from below, so every iterate is within the budget
-            asked = wish * factor
-            spare = region.threat.eps**2 - torch.minimum(asked, room).sum(PIXELS, keepdim=True)
-            free = (wish * (asked < room)).sum(PIXELS, keepdim=True)
+            scaled = squared * factor
+            spare = region.threat.eps**2 - torch.minimum(scaled, room).sum(PIXELS, keepdim=True)
+            free = (squared * (scaled < room)).sum(PIXELS, keepdim=True)
             more = torch.where(free > 1e-30, spare / free, 0)
             factor = factor + more
             if (more <= 1e-4 * factor).all():
@@ -45,7 +47,7 @@ class L2(Norm):
         return torch.addcmul(region.centre, change, factor.sqrt()).clamp_(0, 1)
 
     def square_start(self, region: Region) -> Tensor:
-        """A grid of five by five bumps."""
+        """Start from a five-by-five grid of bumps with random signs."""
         count, channels, height, width = (images := region.centre).shape
         side = max(1, min(height, width) // 5)
         grid = random_signs(
@@ -79,7 +81,7 @@ class L2(Norm):
 
 @lru_cache(maxsize=256)
 def _bump(side: int) -> Tensor:
-    """A peak above a trough, each falling off in square rings. Its length is 1."""
+    """Return the Square attack's pattern of length 1: a peak above a trough, in square rings."""
 
     def peak(height: int) -> Tensor:
         down, across = ((torch.arange(n) - n // 2).abs() for n in (height, side))

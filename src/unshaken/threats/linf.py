@@ -1,4 +1,4 @@
-"""Linf: each pixel may change by up to the budget."""
+"""The Linf threat model."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,8 @@ from unshaken.threats.threat import Region
 
 
 class Linf(Norm):
+    """Each pixel may change by up to the budget."""
+
     name, order = "linf", math.inf
 
     def exceeds(self, change: Tensor, eps: float) -> Tensor:
@@ -27,7 +29,7 @@ class Linf(Norm):
         return lambda points: points.clamp(low, high)
 
     def square_start(self, region: Region) -> Tensor:
-        """Vertical stripes."""
+        """Start from vertical stripes with random signs."""
         count, channels, _, width = (images := region.centre).shape
         stripes = random_signs(images, count, channels, 1, width)
         return region.project(images + region.threat.eps * stripes)
@@ -35,10 +37,8 @@ class Linf(Norm):
     def square_proposal(self, region: Region, points: Tensor, side: int) -> Tensor:
         """Push a square to one side of the budget in each channel."""
         window = random_square(points, max(1, min(side, *points.shape[2:])))
-        clean, push = (
-            region.centre[window],
-            region.threat.eps * random_signs(points, *points.shape[:2], 1, 1),
-        )
+        clean = region.centre[window]
+        push = region.threat.eps * random_signs(points, *points.shape[:2], 1, 1)
         patch = (clean + push).clamp_(0, 1)
         # A square that already looks like this would waste the query, so send it the other way.
         same = (patch - points[window]).abs().amax(PIXELS, keepdim=True) < 1e-6

@@ -1,4 +1,4 @@
-"""All that the rest of the package may ask of a norm."""
+"""The interface that every norm implements, and helpers that the norms share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -31,45 +31,45 @@ class Norm(ABC):
         return torch.linalg.vector_norm(change, self.order, dim=PIXELS)
 
     def diameter(self, pixels: int) -> float:
-        """The length of a change of 1 in every pixel."""
+        """Return the length of a change of 1 in every pixel."""
         return pixels ** (1 / self.order)
 
     def exceeds(self, change: Tensor, eps: float) -> Tensor:
-        """A mask of the pixels that must shrink for the change to be within the budget."""
+        """Return a mask of the pixels that must shrink for the change to be within the budget."""
         return per_image(self.length(change) > eps)
 
     @abstractmethod
     def direction(self, gradient: Tensor) -> Tensor:
-        """The change of length 1 along which the objective rises fastest."""
+        """Return the change of length 1 along which the objective rises fastest."""
 
     @abstractmethod
     def uniform(self, like: Tensor, radius: float) -> Tensor:
-        """Noise drawn evenly from the ball."""
+        """Draw noise uniformly from the ball."""
 
     @abstractmethod
     def projection(self, images: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
-        """A function that brings points into the ball around `images`, and into [0, 1]."""
+        """Return a function that projects points into the ball around `images`, and [0, 1]."""
 
     def stretch(self, region: "Region", points: Tensor) -> Tensor:
-        """A projection that may give the budget which [0, 1] cuts off to other pixels."""
+        """Project the points. A norm may give other pixels the budget that [0, 1] clips off."""
         return region.project(points)
 
     @abstractmethod
     def square_start(self, region: "Region") -> Tensor:
-        """Where the Square attack begins."""
+        """Return the Square attack's starting points."""
 
     @abstractmethod
     def square_proposal(self, region: "Region", points: Tensor, side: int) -> Tensor:
-        """The Square attack's next points, which differ from these in squares of this side."""
+        """Return the Square attack's next points, changed within squares of this side."""
 
 
 def per_image(values: Tensor) -> Tensor:
-    """One value per image, shaped to broadcast over its pixels."""
+    """Reshape one value per image so that it broadcasts over the pixels."""
     return values.view(-1, 1, 1, 1)
 
 
 def unit_length(vectors: Tensor) -> Tensor:
-    """Each image scaled to Euclidean length 1. Zero stays zero."""
+    """Scale each image to Euclidean length 1. Zero stays zero."""
     tiny = torch.finfo(vectors.dtype).tiny
     # Squares of a very small or large gradient would underflow or overflow.
     vectors = vectors / vectors.abs().amax(PIXELS, keepdim=True).clamp_min(tiny)
@@ -81,6 +81,6 @@ def random_signs(like: Tensor, *shape: int) -> Tensor:
 
 
 def random_square(images: Tensor, side: int) -> tuple[slice, ...]:
-    """One random square for the whole batch, which keeps a proposal to a few slices."""
+    """Index one random square for the whole batch, so that a proposal needs only slicing."""
     top, left = (int(torch.randint(length - side + 1, ())) for length in images.shape[2:])
     return slice(None), slice(None), slice(top, top + side), slice(left, left + side)

@@ -1,4 +1,4 @@
-"""A norm and a budget, on pixels in [0, 1]."""
+"""A threat model, and the region that it allows around a batch of images in [0, 1]."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from unshaken.threats.norm import NORMS, Norm
 
 @dataclass(frozen=True)
 class Threat:
-    """What an attacker may do. The methods' sizes are in budgets, so 0.25 means eps / 4."""
+    """A norm and a budget. Every `size` argument is a multiple of eps, so 0.25 means eps / 4."""
 
     eps: float
     """In a recorded training step whose budget still grows, this is a tensor on the device."""
@@ -43,7 +43,7 @@ class Threat:
         return f"{self.norm.capitalize()} {format_eps(self.eps)}"
 
     def per_pixel(self, pixels: int) -> float:
-        """How far each pixel may move if all move equally far."""
+        """Return how far each pixel may move if all move equally far."""
         return self.eps / self.geometry.diameter(pixels)
 
     def length(self, change: Tensor) -> Tensor:
@@ -53,15 +53,15 @@ class Threat:
         return self.geometry.direction(gradient)
 
     def moved(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
-        """The points after a step up the gradient, not yet projected."""
+        """Take one step up the gradient, without projecting."""
         return points + self.direction(gradient).mul_(size * self.eps)
 
     def uniform(self, like: Tensor, size: float = 1.0) -> Tensor:
-        """Noise drawn evenly from the ball."""
+        """Draw noise uniformly from the ball."""
         return self.geometry.uniform(like, size * self.eps)
 
     def corner(self, like: Tensor, size: float = 1.0) -> Tensor:
-        """Noise on the ball's surface, with a random sign in every pixel."""
+        """Draw noise on the ball's surface, with the same size and a random sign in each pixel."""
         reach = size * self.eps / self.geometry.diameter(like[0].numel())
         return torch.empty_like(like).bernoulli_(0.5).mul_(2 * reach).sub_(reach)
 
@@ -80,7 +80,7 @@ class Region:
         return self.threat.geometry.stretch(self, points)
 
     def step(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
-        """Move `size` budgets up the gradient, and project."""
+        """Take a step of `size` times eps up the gradient, and project."""
         return self.project(self.threat.moved(points, gradient, size))
 
     def uniform(self, size: float = 1.0) -> Tensor:

@@ -1,4 +1,4 @@
-title: "NuAT paper: attacks that climb the nuclear norm too"
+title: "NuAT paper: attacks that maximise the nuclear norm too"
 settings: {like: nuat-resnet18, method: nuat}
 rows:
   λ = -5: {measure: {options: {weight: -5}}}
