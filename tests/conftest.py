@@ -31,10 +31,10 @@ def pytest_configure(config):
 
 @pytest.fixture
 def gpu(request):
-    """The name of a real card's device, or of the pretend one's."""
+    """Return the device name of a real GPU, or of the fake one under --fake-gpu."""
     if request.config.getoption("--fake-gpu"):
         return fake_gpu.NAME
-    return "cuda" if torch.cuda.is_available() else pytest.skip("no card")
+    return "cuda" if torch.cuda.is_available() else pytest.skip("no GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""One process of a team, for test_teams.py. Alone, it gives the results to compare with."""
+"""One process of a job in test_distributed.py. Run alone, it gives the results to compare with."""
 
 import os
 import sys
@@ -41,7 +41,7 @@ class BatchNormOfTwo(torch.nn.BatchNorm2d):
 
 
 def noise(like):
-    """From 0 to 1, and decided by each image alone, whichever process has it."""
+    """Return noise in [0, 1] that depends only on each image, whichever process has it."""
     places = torch.arange(like[0].numel()).view(like.shape[1:])
     return (1e4 * (977 * like + places).sin()) % 1
 

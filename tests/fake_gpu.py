@@ -1,4 +1,4 @@
-"""A pretend accelerator named "card": the CPU computes, under a second device's rules.
+"""A fake GPU: a second PyTorch device with an accelerator's rules, computed on the CPU.
 
 Its tensors do not mix with the host's, have no NumPy view, and draw from a generator of their own.
 Installing it changes the whole process, so the tests that use it run in one of their own.
@@ -21,7 +21,7 @@ from unshaken.acceleration import accelerator as acceleration
 from unshaken.evaluation import batching, target_model
 from unshaken.runtime import hardware
 
-NAME, aten = "card", torch.ops.aten
+NAME, aten = "fakegpu", torch.ops.aten
 CROSSING = {"copy_", "_to_copy", "_foreach_copy_"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}  # may take the host's indices
 WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "bincount"}
@@ -49,7 +49,7 @@ class OnFakeGpu(torch.Tensor):
         return OnFakeGpu(inner["held"])
 
     def __repr__(self):
-        return f"OnCard({self.held})"
+        return f"OnFakeGpu({self.held})"
 
     def tolist(self):
         return self.cpu().tolist()
@@ -77,7 +77,7 @@ def _run(func, *args, **kwargs):
     traffic.update(reads=name in WAITING or masked)
 
     inner_args, inner_kwargs = tree_map_only(OnFakeGpu, lambda t: t.held, (args, kwargs))
-    with _own_chance(torch.Tag.nondeterministic_seeded in func.tags):
+    with _device_rng(torch.Tag.nondeterministic_seeded in func.tags):
         result = func(*inner_args, **inner_kwargs | ({"device": "cpu"} if target else {}))
     if leaves or result is None:
         return result
@@ -89,7 +89,7 @@ def _run(func, *args, **kwargs):
 
 
 @contextmanager
-def _own_chance(needed):
+def _device_rng(needed):
     if not needed:
         yield
         return
@@ -119,7 +119,7 @@ class Backend(_DummyBackendModule):
 
 
 class DeviceGraphs(FakeGraphs):
-    """Like a graph, it holds only the card's own work, and nothing may cross to or from it."""
+    """Like a graph, it holds only the device's own work, and nothing may cross to or from it."""
 
     def record(self, work):
         before = traffic.total()
@@ -131,7 +131,7 @@ class DeviceGraphs(FakeGraphs):
 
 
 def _in_bfloat16(func, *args):
-    """The card's autocast, for the layers that matter."""
+    """Imitate a GPU's autocast, for the layers that matter."""
     with torch.autocast(NAME, enabled=False):
         return func(*tree_map_only(OnFakeGpu, torch.Tensor.bfloat16, args))
 
@@ -144,9 +144,9 @@ def install():
     _libraries[:] = kernels, rest = [
         torch.library.Library(space, "IMPL") for space in ("aten", "_")
     ]
-    # A tensor is born through these. From then on, OnCard sees every call.
-    for birth in aten.empty.memory_format, aten.empty_strided.default:
-        kernels.impl(birth, partial(_run, birth), "PrivateUse1")
+    # A tensor is created through these. From then on, OnFakeGpu sees every call.
+    for factory in aten.empty.memory_format, aten.empty_strided.default:
+        kernels.impl(factory, partial(_run, factory), "PrivateUse1")
     upload = partial(_run, aten.copy_.default)
     kernels.impl("_copy_from", lambda source, target, *_: upload(target, source), "PrivateUse1")
     for layer in aten.conv2d.default, aten.linear.default:

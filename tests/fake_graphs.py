@@ -17,7 +17,7 @@ UNRECORDABLE = {
 
 
 class FakeGraphs(TorchDispatchMode):
-    def rehearsing(self):
+    def trial_run(self):
         return nullcontext()
 
     def record(self, work):

@@ -154,7 +154,7 @@ def test_each_pass_of_a_named_network_traces_whole_in_bfloat16(name):
     torch.compiler.reset()
     forward = torch.compile(runtime.forward, backend=noting, fullgraph=True, dynamic=False)
     forward(model.train(), images)
-    forward(Folded(model, foldable(model, images), torch.bfloat16).twin, images.requires_grad_())
+    forward(Folded(model, foldable(model, images), torch.bfloat16).module, images.requires_grad_())
     assert len(graphs) == 2
 
 
@@ -190,8 +190,8 @@ def test_folding_keeps_the_output_and_follows_the_weights(name, pairs):
     model(images).square().mean().backward()
     optimiser.step()
     folded.refresh()
-    assert len(found) == pairs and not folded.twin(images).requires_grad
-    assert_close(folded.twin(images), model.eval()(images), atol=1e-5, rtol=1e-4)
+    assert len(found) == pairs and not folded.module(images).requires_grad
+    assert_close(folded.module(images), model.eval()(images), atol=1e-5, rtol=1e-4)
 
 
 @given(st.integers(1, 150), st.sampled_from([2, 10, 100]), st.sampled_from([1e-6, 1.0, 1e4]))
@@ -215,9 +215,7 @@ def test_the_nuclear_norm_by_products_at_zero_and_at_nan(monkeypatch):
     assert losses.nuclear_norm(zero + torch.nan, zero).isnan()
 
 
-def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict(
-    victim, monkeypatch
-):
+def test_gpu_batching_pads_starts_in_bfloat16_and_reaches_the_same_verdict(victim, monkeypatch):
     model, *data = victim
     expected, calls = unshaken.evaluate(model, data, eps=0.1), set()
     monkeypatch.setitem(batching.BY_DEVICE, "cpu", replace(batching.ON_GPU, largest_batch=128))
@@ -249,7 +247,9 @@ def test_a_gpus_pace_pads_batches_opens_in_bfloat16_and_reaches_the_same_verdict
     ],
     ids=["an ordinary model", "misleading gradients"],
 )
-def test_which_steps_of_a_climb_are_in_bfloat16(rough_from, expected, victim, monkeypatch):
+def test_which_steps_of_a_gradient_search_are_in_bfloat16(
+    rough_from, expected, victim, monkeypatch
+):
     monkeypatch.setitem(batching.BY_DEVICE, "cpu", batching.ON_GPU)
     monkeypatch.setattr(target_model, "has_bfloat16", lambda _: True)
     monkeypatch.setattr(search, "MISLEADING_GAIN", rough_from)
@@ -277,7 +277,7 @@ def test_saturating_units_are_never_searched_in_bfloat16(victim, monkeypatch):
             assert bool(examined.in_bfloat16) == rough
 
 
-def test_a_batch_shrinks_to_what_a_card_has_room_for(monkeypatch):
+def test_a_batch_shrinks_to_what_a_gpu_has_room_for(monkeypatch):
     model, image = nn.Sequential(nn.Tanh(), nn.Tanh()), torch.rand(1, 1, 10, 10)
     each = 2 * 100 * 4  # both layers keep their output
     for images, expected in (10_000, 1024), (300, 256), (20, 16), (0, 2):

@@ -49,7 +49,7 @@ def build():
     return toys.tiny_cnn()
 """
 # The first handler to be registered is the last to run.
-KEEPS_ITS_TEAM = """
+KEEPS_ITS_WORLD = """
 import atexit, pathlib
 threads = pathlib.Path("/proc/self/task")
 atexit.register(lambda: print(*(name.read_text() for name in threads.glob("*/comm"))))
@@ -95,12 +95,12 @@ def outcome(folder):
 @pytest.fixture(scope="module")
 def members(tmp_path_factory):
     """The results of one process, and of two torchrun nodes with a process each."""
-    folder = tmp_path_factory.mktemp("team")
+    folder = tmp_path_factory.mktemp("world")
     launcher = [*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    nodes = [start(*launcher, f"--node-rank={n}", MEMBER, "team", folder=folder) for n in (0, 1)]
+    nodes = [start(*launcher, f"--node-rank={n}", MEMBER, "world", folder=folder) for n in (0, 1)]
     for process in *nodes, start(sys.executable, MEMBER, "alone", folder=folder):
         finish(process)
-    return [torch.load(folder / f"{name}.pt") for name in ("alone-0", "team-0", "team-1")]
+    return [torch.load(folder / f"{name}.pt") for name in ("alone-0", "world-0", "world-1")]
 
 
 @pytest.mark.xdist_group("members")
@@ -177,7 +177,7 @@ def test_a_signal_to_one_process_saves_for_all_and_bad_input_is_said_once(npz):
 def test_no_thread_of_gloo_is_left_when_the_interpreter_shuts_down():
     launcher = [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", "--no-python"]
     launcher += [f"--master-port={free_port()}"]
-    out, _ = finish(start(*launcher, sys.executable, "-c", KEEPS_ITS_TEAM))
+    out, _ = finish(start(*launcher, sys.executable, "-c", KEEPS_ITS_WORLD))
     assert "python" in out and "gloo" not in out
 
 
@@ -197,7 +197,7 @@ def has_ended(pid):
 
 @on_linux
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_a_team_listens_on_loopback_only_and_ends_with_its_leader(number, code, npz):
+def test_a_job_listens_on_loopback_only_and_ends_with_its_leader(number, code, npz):
     busy = Path("busy")
     Path("busy.py").write_text(BUSY)
     leader = start(*UNSHAKEN, *TRAIN.split(), "--model", "busy.py:build", "--devices", "2")

@@ -1,6 +1,6 @@
 """The whole product on a second device.
 
-`pytest -m gpu` uses a CUDA card. With `--fake-gpu`, it uses the one in card.py.
+`pytest -m gpu` uses a CUDA GPU. With `--fake-gpu`, it uses the one in fake_gpu.py.
 """
 
 from pathlib import Path
@@ -34,9 +34,9 @@ def train(gpu):
 
 
 @pytest.fixture
-def real_card(gpu):
+def real_gpu(gpu):
     if gpu == fake_gpu.NAME:
-        pytest.skip("only a real card has this")
+        pytest.skip("only a real GPU has this")
 
 
 def stop(epoch):
@@ -55,7 +55,7 @@ def test_every_method_is_replayed_and_trains_as_it_does_plainly(name, train, mon
     monkeypatch.setattr(Folded, "refresh", lambda self: folds.append(self) or refresh(self))
     model = nn.Sequential(nn.Dropout(0.1), tiny_cnn()).double()
     quick = train(model, METHODS[name])
-    assert isinstance(folds[-1].twin[1][1], nn.Identity)
+    assert isinstance(folds[-1].module[1][1], nn.Identity)
     assert quick.acceleration == EVERYTHING_BUT_COMPILATION
     assert_same_run(quick, train(model, METHODS[name], accelerate="never"))
 
@@ -68,7 +68,7 @@ def test_a_run_that_starts_to_average_midway_is_replayed_on_both_sides(train, mo
 
 
 @pytest.mark.parametrize("name", ["fast", "adam", "nuat2-wa", "at-te-bs"])
-def test_a_run_resumes_on_the_card_or_off_it(name, train):
+def test_a_run_resumes_on_the_gpu_or_off_it(name, train):
     model = tiny_cnn().double()
     for folder in "on", "off":
         with pytest.raises(KeyboardInterrupt):
@@ -147,14 +147,14 @@ def test_a_model_that_draws_on_the_host_is_not_replayed(train, capsys):
 
 def test_the_commands_take_a_folder_of_photos_to_an_export(command, gpu):
     save_folder("photos", *patterns(90, 3, shape=(3, 12, 12)))
-    on_card = f"--eps 4/255 --device {gpu}"
-    training = f"train --data photos --epochs 2 --batch-size 16 --suite quick {on_card}"
+    on_gpu = f"--eps 4/255 --device {gpu}"
+    training = f"train --data photos --epochs 2 --batch-size 16 --suite quick {on_gpu}"
     for line in (
         f"{training} --model small-cnn --augment resized-crop --out a",
         f"{training} --model a --out b",  # fine-tuning, with its warm-up
-        f"eval b --suite quick --out audit --png {on_card}",
+        f"eval b --suite quick --out audit --png {on_gpu}",
         f"predict b photos/0 --device {gpu}",
-        f"attack b photos/1 --out attacked {on_card}",
+        f"attack b photos/1 --out attacked {on_gpu}",
         "export b --out model.pt2",
     ):
         code, _, said = command(line)
@@ -218,7 +218,7 @@ def test_the_nuclear_norm_is_the_cpus(gpu):
 
 
 @pytest.mark.parametrize("bfloat16", [True, False])
-def test_a_compiled_run_learns(bfloat16, train, real_card, monkeypatch):
+def test_a_compiled_run_learns(bfloat16, train, real_gpu, monkeypatch):
     if not bfloat16:
         monkeypatch.setattr(hardware, "has_bfloat16", lambda _: False)
     run = train("small-cnn", "nuat-wa", patterns(700), accelerate="compile", epochs=5)
@@ -229,7 +229,7 @@ def test_a_compiled_run_learns(bfloat16, train, real_card, monkeypatch):
 @pytest.mark.parametrize(("name", "reads"), [("nuat-wa", 0), ("mlcat-wp-te-bs", 0), ("fast", 1)])
 def test_the_host_waits_for_a_step_only_after_an_audit(name, reads, train, gpu, monkeypatch):
     if gpu != fake_gpu.NAME:
-        pytest.skip("only the pretend card counts")
+        pytest.skip("only the fake GPU counts")
     counts, step = [], unshaken.Trainer.step
     monkeypatch.setattr(
         unshaken.Trainer,

@@ -16,7 +16,7 @@ from toys import patterns, same_weights, save_folder, tiny_cnn
 
 import unshaken
 from unshaken import InputError
-from unshaken.data import Resize, decoding, open_data, pictures, read_files
+from unshaken.data import Resize, decoding, open_data, picture_files, read_files
 from unshaken.distributed import SINGLE_PROCESS
 from unshaken.progress import Display
 from unshaken.training import batches
@@ -80,7 +80,7 @@ def test_a_picture_reads_as_a_viewer_shows_it(name, save, expected):
 
 
 @given(st.integers(20, 90), st.integers(20, 90), st.sampled_from([1.0, 0.95, 0.875]))
-def test_framing_is_torchvisions_resize_and_centre_crop(height, width, kept):
+def test_resize_is_torchvisions_resize_and_centre_crop(height, width, kept):
     picture = Image.fromarray(RGB).resize((width, height), Image.Resampling.BICUBIC)
     steps = v2.Compose([v2.Resize(int(19 / kept)), v2.CenterCrop(19), v2.PILToTensor()])
     resize = Resize(size=19, kept=kept)
@@ -89,7 +89,7 @@ def test_framing_is_torchvisions_resize_and_centre_crop(height, width, kept):
         assert (ours.int() - steps(picture)).abs().max() <= 1
 
 
-def test_litter_is_skipped_and_a_missing_class_shifts_nothing():
+def test_system_files_are_skipped_and_a_missing_class_shifts_nothing():
     save_folder("data/Train", *patterns(30, 3), ["ant", "café", "zebra"])
     images, labels = patterns(9, 3, seed=1)
     nfd = unicodedata.normalize("NFD", "café")
@@ -189,14 +189,14 @@ def test_an_image_folder_and_further_training_keep_the_models_class_numbers():
 
 
 @pytest.mark.parametrize("method", ["fast", "at-te-bs"])
-def test_a_run_is_the_same_resident_spooled_or_decoded_each_epoch(method, monkeypatch):
+def test_a_run_is_the_same_resident_buffered_or_decoded_each_epoch(method, monkeypatch):
     save_folder("data", *patterns(60, 3))
     options = {"method": method, "augment": "crop-flip", **QUICK}
     resident = unshaken.train(tiny_cnn(3), "data", **options).model
     monkeypatch.setattr(batches, "RESIDENT_BYTES", 0)
     monkeypatch.setattr("unshaken.data.image_buffer.IN_MEMORY_BYTES", 100)
     assert same_weights(unshaken.train(tiny_cnn(3), "data", **options).model, resident)
-    monkeypatch.setattr(pictures.shutil, "disk_usage", lambda _: type("Full", (), {"free": 0}))
+    monkeypatch.setattr(picture_files.shutil, "disk_usage", lambda _: type("Full", (), {"free": 0}))
     assert same_weights(unshaken.train(tiny_cnn(3), "data", **options).model, resident)
 
 
@@ -228,7 +228,7 @@ def test_a_dataset_of_mixed_sizes_and_named_labels_trains_with_image_size():
 def test_random_resized_crops_follow_the_usual_distribution():
     import random
 
-    boxes = np.array([pictures._random_box(500, 375, random.Random(n)) for n in range(1500)])
+    boxes = np.array([picture_files._random_box(500, 375, random.Random(n)) for n in range(1500)])
     theirs = v2.RandomResizedCrop(8)
     sizes = [theirs.make_params([torch.empty(3, 375, 500)]) for _ in range(1500)]
     areas = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])

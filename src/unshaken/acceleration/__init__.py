@@ -1,1 +1,1 @@
-"""Folding, compilation and CUDA graphs, which wrap the training step from outside."""
+"""Speed up the training step from outside, by BatchNorm folding, compilation and CUDA graphs."""

@@ -27,13 +27,15 @@ from unshaken.training.batches import Batch
 from unshaken.training.trainer import Trainer
 
 RECORDERS: dict[str, Callable[[], Recorder]] = {"cuda": CudaGraphs}
-"""By the type of device that is accelerated."""
+"""Only the device types in this table are accelerated."""
 SECONDS_WORTH_COMPILING = 150  # of plain steps: a cold compilation may take a minute
 # In bfloat16, rounding alone moves a deep network's gradients by up to a third of their length.
 TOLERANCES = {"output": 0.1, "input gradient": 0.4, "training output": 0.2, "weight gradient": 0.7}
 
 
 class Accelerator:
+    """This tests each speed-up on a trainer, and wraps its `update` with those that work."""
+
     def __init__(self, trainer: Trainer, display: Display) -> None:
         self.trainer, self.display = trainer, display
         self.networks = [trainer.network, *trainer.context.averages]
@@ -43,11 +45,11 @@ class Accelerator:
         self.device = trainer.network.runtime.device
         self.replayer: Replayer[Step] | None = None
         self._shapes: set[torch.Size | None] = set()
-        """Those that have come twice in a row. A short last batch is not worth compiling for."""
+        """These shapes came twice in a row. A short last batch is not worth compiling for."""
         self._last_shape: torch.Size | None = None
 
     def prepare(self, batch: Batch, always_compile: bool, seconds: float | None) -> None:
-        """Rehearse on `batch`, which leaves no trace. `seconds` is the time left, if it is set."""
+        """Try each speed-up on `batch`, leaving no trace. `seconds` is any time limit left."""
         trainer, clock = self.trainer, self.trainer.clock
         self._shapes.add(batch.images.shape)
         if not self._keeps_its_buffers(batch):
@@ -62,11 +64,8 @@ class Accelerator:
         ways: dict[str, Callable[[], None]] = {
             "fold BatchNorm in": partial(self._fold, batch.images[:2])
         }
-        if (
-            always_compile
-            or (seconds or step_seconds * (clock.total_steps - clock.step))
-            > SECONDS_WORTH_COMPILING
-        ):
+        seconds_left = seconds or step_seconds * (clock.total_steps - clock.step)
+        if always_compile or seconds_left > SECONDS_WORTH_COMPILING:
             ways["compile"] = self._compile
         for name, way in ways.items():
             kept = [(network.folded, network.compiler) for network in self.networks]
@@ -78,7 +77,7 @@ class Accelerator:
                 for network, settings in zip(self.networks, kept, strict=True):
                     network.folded, network.compiler = settings
                 self._give_up(name, error)
-        if reason := self._against_recording():
+        if reason := self._why_not_record():
             self.display.say(f"Steps are not replayed from a graph, because {reason}.")
         else:
             recorder, failed = RECORDERS[self.device.type](), partial(self._give_up, "record")
@@ -145,7 +144,7 @@ class Accelerator:
             before.restore()
 
     def _keeps_its_buffers(self, batch: Batch) -> bool:
-        """A twin, a recording and a snapshot all know each tensor by its address."""
+        """Check that buffers change in place, as folding, graphs and snapshots all require."""
         network = Network(duplicate(self.trainer.network.module), self.trainer.network.runtime)
         before = list(network.module.buffers())
         with isolated(0, self.device), torch.no_grad():
@@ -153,17 +152,17 @@ class Accelerator:
         return [*map(id, network.module.buffers())] == [*map(id, before)]
 
     def _passes(self, batch: Batch) -> dict[str, list[Tensor]]:
-        """On fixed images. Whole steps would not compare: rounding flips an attack's signs."""
+        """Compute logits and gradients. Whole steps differ, as rounding flips attack signs."""
         network, images = self.trainer.network, batch.images.clone().requires_grad_()
         weights = [weight for weight in network.module.parameters() if weight.requires_grad]
         with self._trial(batch):
-            chance = torch.get_rng_state()
+            rng_state = torch.get_rng_state()
             attacked = network.evaluating(images)
-            slope = torch.autograd.grad(F.cross_entropy(attacked, batch.labels), images)
+            input_grad = torch.autograd.grad(F.cross_entropy(attacked, batch.labels), images)
             loss = F.cross_entropy(trained := network.training(batch.images), batch.labels)
             gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-            self._draws_on_host = not torch.equal(chance, torch.get_rng_state())
-        outcomes = [attacked.detach()], [*slope], [trained.detach()], [*gradients]
+            self._draws_on_host = not torch.equal(rng_state, torch.get_rng_state())
+        outcomes = [attacked.detach()], [*input_grad], [trained.detach()], [*gradients]
         return dict(zip(TOLERANCES, outcomes, strict=True))
 
     def _fold(self, example: Tensor) -> None:
@@ -177,7 +176,7 @@ class Accelerator:
         for network in self.networks:
             network.compiler = compiling.compiled(network.runtime.forward)
 
-    def _against_recording(self) -> str | None:
+    def _why_not_record(self) -> str | None:
         if self.trainer.world.size > 1:
             return "several processes share them"
         if not all(part.recordable for part in self.trainer.method.parts().values()):

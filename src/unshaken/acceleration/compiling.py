@@ -1,4 +1,4 @@
-"""torch.compile, with a cache that lasts and no way to end a run."""
+"""Use torch.compile with a persistent cache, and fall back to eager mode if it fails."""
 
 import os
 import tempfile
@@ -22,9 +22,9 @@ def compiled(forward: Forward) -> Forward:
 
 @contextmanager
 def context(on_trial: bool) -> Iterator[None]:
-    """For each call: another kind of pass may be compiled at any time.
+    """Configure the compiler. This wraps every call, since any of them may compile a new pass.
 
-    On trial a failure is raised, to be reported. Later, such a pass just runs plainly.
+    During the trial run a failure is raised, to be reported. Later, that pass just runs eagerly.
     """
     before = os.environ.get(CACHE)
     # PyTorch's own choice is in the temporary folder, which a restart empties.

@@ -1,4 +1,4 @@
-"""The recorder of CUDA cards."""
+"""Record and replay training steps with CUDA graphs."""
 
 import gc
 import warnings
@@ -12,21 +12,23 @@ import torch
 
 T = TypeVar("T")
 
-ROOM = 0.4  # of the free memory, since recorded steps keep theirs apart from plain ones
+MEMORY_FRACTION = 0.4  # of the free memory, since recorded steps keep theirs apart from plain ones
 STEPS_AHEAD = 2
 
 
 class CudaGraphs:
+    """This recorder captures all of its graphs on one stream and in one memory pool."""
+
     def __init__(self) -> None:
         # The graphs never run at once, and their outputs are read at once, so they share memory.
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         # Destroying one would free cuBLAS's workspace under the others, so even rejects are kept.
         self._graphs: list[torch.cuda.CUDAGraph] = []
-        self._under_way: deque[torch.cuda.Event] = deque()
+        self._in_flight: deque[torch.cuda.Event] = deque()
 
     @contextmanager
-    def rehearsing(self) -> Iterator[None]:
-        """Libraries set up each stream on its first use, which they cannot do while recording.
+    def trial_run(self) -> Iterator[None]:
+        """Run a step on the capture stream, since libraries cannot set it up during a capture.
 
         A read from the device fails here, where that does no harm, and not during the recording.
         """
@@ -42,7 +44,7 @@ class CudaGraphs:
             torch.cuda.set_sync_debug_mode(before)
             torch.cuda.synchronize()
         needed, (free, _) = torch.cuda.memory_reserved() - held, torch.cuda.mem_get_info()
-        if not self._graphs and needed > ROOM * (free + needed):
+        if not self._graphs and needed > MEMORY_FRACTION * (free + needed):
             raise RuntimeError("there is too little memory to spare")
 
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
@@ -71,8 +73,8 @@ class CudaGraphs:
         return outputs, partial(self._replay, graph)
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
-        """A host that queued steps freely would run ahead of its own deadline and schedules."""
-        if len(self._under_way) == STEPS_AHEAD:
-            self._under_way.popleft().synchronize()
+        """Limit the queued replays, or the host would run ahead of its deadline and schedules."""
+        if len(self._in_flight) == STEPS_AHEAD:
+            self._in_flight.popleft().synchronize()
         graph.replay()
-        self._under_way.append(torch.cuda.current_stream().record_event())
+        self._in_flight.append(torch.cuda.current_stream().record_event())

@@ -1,4 +1,4 @@
-"""A model's twin for attacks: its weights take no gradient, and BatchNorm is folded into them."""
+"""Fold BatchNorm into convolutions, in a frozen copy of the model that attacks run on."""
 
 import copy
 from collections import Counter
@@ -15,29 +15,27 @@ from unshaken.runtime.hardware import logits_in
 from unshaken.runtime.isolation import duplicate
 
 Pair = tuple[str, str]
-"""The names of a convolution, and of the BatchNorm that alone reads its output."""
+"""A pair names a convolution, and the BatchNorm that alone reads its output."""
 
 
 class Folded:
-    """`twin` shares all other tensors with the model. `refresh` it after the model has changed."""
+    """`module` is the folded copy, sharing all other tensors. `refresh` it when they change."""
 
     def __init__(
         self, model: nn.Module, pairs: list[Pair], dtype: torch.dtype | None = None
     ) -> None:
         shared: dict[int, object] = {id(buffer): buffer for buffer in model.buffers()}
         shared |= {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
-        self.twin = copy.deepcopy(model, shared).eval()
+        self.module = copy.deepcopy(model, shared).eval()
         self._layers: list[tuple[Any, Any, Any]] = []
         for names in pairs:
-            (conv, norm), folded = (
-                map(model.get_submodule, names),
-                self.twin.get_submodule(names[0]),
-            )
+            conv, norm = map(model.get_submodule, names)
+            folded = self.module.get_submodule(names[0])
             assert isinstance(conv, nn.Conv2d)
             weight = torch.empty_like(conv.weight, dtype=dtype)
             folded.weight = nn.Parameter(weight, requires_grad=False)
             folded.bias = nn.Parameter(weight.new_empty(len(weight)), requires_grad=False)
-            self.twin.set_submodule(names[1], nn.Identity())
+            self.module.set_submodule(names[1], nn.Identity())
             self._layers.append((conv, norm, folded))
 
     @torch.no_grad()
@@ -58,7 +56,7 @@ class Folded:
 
 @torch.no_grad()
 def foldable(model: nn.Module, example: Tensor) -> list[Pair]:
-    """Found by watching a pass, and kept only if folding them leaves the output as it is."""
+    """Find pairs by observing a pass, and keep those whose folding preserves the output."""
     probe = duplicate(model).eval()
     pairs = _adjacent(probe, example)
     for _, name in pairs:  # a new BatchNorm does nothing, which would hide a wrong fold
@@ -70,7 +68,7 @@ def foldable(model: nn.Module, example: Tensor) -> list[Pair]:
     def harmless(chosen: list[Pair]) -> bool:
         try:
             (folded := Folded(probe, chosen)).refresh()
-            check_alike([logits_in(folded.twin(example.clone()))], expected, "folding", 5e-3)
+            check_alike([logits_in(folded.module(example.clone()))], expected, "folding", 5e-3)
         except (RuntimeError, AttributeError):
             return False
         return True

@@ -1,7 +1,7 @@
 """Record a step's kernels once and replay them, so that the host no longer launches each one.
 
-A recording freezes every Python value that the step read. So the step reads what can change through
-a `Script`: a number becomes a dial on the device, and a branch becomes a condition for replaying.
+A recorded graph freezes every Python value that the step read. So the step reads changing values
+through `HostValues`: a number becomes a device scalar, and a branch a condition for replaying.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,10 +26,12 @@ TOLERANCE = 0.1
 
 @dataclass
 class HostValues:
+    """A step reads numbers and branch conditions through this, so a replay can update them."""
+
     scalars: Tensor | None = None
-    """Without them, numbers stay numbers."""
+    """This device tensor holds the numbers. Without it, they stay Python floats."""
     sets_at_once: bool = False
-    """For a rehearsal. In a recording, that would freeze the numbers."""
+    """A trial run fills each scalar as it is read. A recording would freeze that value."""
     _reads: list[Callable[[], float]] = field(default_factory=list)
     _branches: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)
 
@@ -54,7 +56,7 @@ class HostValues:
 
 
 def _is_due(uses: int) -> bool:
-    """Whether to compare a replay with a plain step. A model's code may change at any step."""
+    """Decide when to compare a replay with a plain step, since a model may change behaviour."""
     first_checks = USES_BEFORE_RECORDING, USES_BEFORE_RECHECKING
     return uses in first_checks or uses % USES_BETWEEN_CHECKS == 0
 
@@ -64,11 +66,13 @@ def _scalars(like: Tensor) -> Tensor:
 
 
 class Recorder(Protocol):
-    def rehearsing(self) -> AbstractContextManager[object]:
-        """Surrounds a plain run just before a recording."""
+    """A recorder captures the kernels of a step on one kind of device."""
+
+    def trial_run(self) -> AbstractContextManager[object]:
+        """Return the context for a plain run just before a recording."""
 
     def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        """The work's outputs, and a function that computes them again in the same memory."""
+        """Return the work's outputs, and a function that recomputes them in the same memory."""
 
 
 @dataclass
@@ -80,7 +84,7 @@ class _Variant(Generic[T]):
 
 
 class Replayer(Generic[T]):
-    """Runs `step`, from a recording wherever one applies. `state` lists all that a step changes."""
+    """This runs `step`, from a recorded graph where one applies. `state` lists what it changes."""
 
     def __init__(
         self,
@@ -109,18 +113,18 @@ class Replayer(Generic[T]):
             return self._step(variant.host_values, *inputs)
         variant.uses += 1
         if self._recorder and _is_due(variant.uses):
-            self._prove(variant, self._recorder, inputs)
+            self._verify(variant, self._recorder, inputs)
         if variant.replay is None:
             return self._step(HostValues(), *inputs)
         self.replays += 1
         return variant.replay(inputs)
 
-    def _prove(self, variant: _Variant[T], recorder: Recorder, inputs: Sequence[Tensor]) -> None:
-        """Record if need be, and go on only if a replay does what a plain step does."""
+    def _verify(self, variant: _Variant[T], recorder: Recorder, inputs: Sequence[Tensor]) -> None:
+        """Record if needed, and keep replaying only if a replay matches a plain step."""
         before, plain = Snapshot(self._state, inputs[0].device), []
         try:
             for _ in range(2):  # some kernels add in any order, so even plain steps differ
-                with recorder.rehearsing():  # with dials, or it would round differently
+                with recorder.trial_run():  # device scalars round as in a replay
                     self._step(HostValues(_scalars(inputs[0]), sets_at_once=True), *inputs)
                 plain.append(before.changes())
                 before.restore()

@@ -9,7 +9,7 @@ from unshaken.runtime.isolation import random_state, set_random_state
 
 
 class Snapshot:
-    """Of some tensors and the random state. One that joins later counts as having been zero."""
+    """This copies tensors and the random state. Tensors created later are restored to zero."""
 
     def __init__(self, state: Callable[[], list[Tensor]], device: torch.device) -> None:
         self._state, self._device, self._random = state, device, random_state(device)
@@ -17,7 +17,7 @@ class Snapshot:
 
     @torch.no_grad()
     def changes(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Of the weights, and of all else. Together, the others would drown the weights' out."""
+        """Return the changes of the weights and of the rest apart, as the rest would dominate."""
         weights, others = list[Tensor](), list[Tensor]()
         for now, before in self._kept.values():
             if now.is_floating_point():
@@ -27,7 +27,7 @@ class Snapshot:
 
     @torch.no_grad()
     def restore(self) -> None:
-        """In place, since a recording knows each tensor by its address."""
+        """Restore the tensors in place, since a recorded graph refers to them by address."""
         for tensor in self._state():
             if id(tensor) in self._kept:
                 tensor.copy_(self._kept[id(tensor)][1])
@@ -37,7 +37,7 @@ class Snapshot:
 
 
 def gap(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """Their distance as two long vectors, in lengths of the second."""
+    """Return the relative L2 error, treating each list as one long vector."""
     errors = [ours.float() - theirs.float() for ours, theirs in zip(found, expected, strict=True)]
     error, size = (
         sum(float(t.float().norm()) ** 2 for t in each) ** 0.5 for each in (errors, expected)

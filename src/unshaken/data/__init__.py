@@ -1,4 +1,4 @@
-"""From names, files and Python objects to checked images."""
+"""Open data sets, files and Python objects as validated images with labels."""
 
 from unshaken.data.images import Images, as_floats
 from unshaken.data.named import NAMED_DATA

@@ -18,13 +18,13 @@ ROUNDING = 1e-5  # how far outside [0, 1] arithmetic may leave a pixel
 
 
 def from_arrays(pixels: Any, labels: Any) -> Images:
-    """Shares memory with `pixels` where it can, and never writes to it."""
+    """Validate the arrays. The result may share memory with `pixels`, but never writes to it."""
     numbers, names = read_labels(labels)
     return _paired(read_pixels(pixels, single=len(numbers) == 1), numbers, names)
 
 
 def from_blocks(blocks: Iterable[Any], labels: Iterable[Any]) -> Images:
-    """Images that arrive a block at a time, kept in bounded memory. `labels` is read last."""
+    """Collect blocks of images in bounded memory. `labels` is read after the last block."""
     image_buffer = None
     for block in blocks:
         pixels = read_pixels(block, offset=len(image_buffer or ()))

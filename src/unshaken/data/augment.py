@@ -1,4 +1,4 @@
-"""Augmentation of a whole batch at once, on its device and in its own type.
+"""Augment a whole batch at once, on its device and in its own dtype.
 
 Each image comes with its own row of uniform draws, so the result is the same however a batch is
 shared out between processes.
@@ -13,7 +13,7 @@ from torch import Tensor
 from unshaken.threats import per_image
 
 DRAWS = 3  # per image
-FROM_FILES = "resized-crop"  # cut from each whole picture by the workers, and then mirrored here
+FROM_FILES = "resized-crop"  # decoding threads do the crop, so only the flip is left
 
 Augmentation = Callable[[Tensor, Tensor], Tensor]
 
@@ -24,7 +24,7 @@ def flip(images: Tensor, draws: Tensor) -> Tensor:
 
 
 def crop(images: Tensor, draws: Tensor, part: int = 8) -> Tensor:
-    """Pad with zeros by this part of the side (4 pixels of 32), and cut a random window."""
+    """Pad with zeros by 1/`part` of the side (4 pixels of 32), and cut a random window."""
     count, _, height, width = images.shape
     pad = max(1, min(height, width) // part)
     windows = F.pad(images, (pad,) * 4).unfold(2, height, 1).unfold(3, width, 1)
@@ -46,14 +46,14 @@ AUGMENTATIONS |= {name: AUGMENTATIONS[narrow] for name, (narrow, _) in WIDER.ite
 
 
 def augmentation(name: str, overfitting: bool) -> Augmentation:
-    """Wide crops slow learning down, and pay only once the images are being learnt by heart."""
+    """Look up an augmentation. Wide crops slow learning, so "widening" waits for overfitting."""
     return AUGMENTATIONS[WIDER[name][overfitting] if name in WIDER else name]
 
 
 def usual_augmentation(
     shape: tuple[int, ...], light: bool, widens: bool, may_mirror: Callable[[], bool]
 ) -> str:
-    """As in the papers, colour photographs are moved and mirrored, and grey symbols are not."""
+    """Choose the default. As in the papers, only colour photos are shifted and mirrored."""
     if shape[0] != 3 or min(shape[1:]) < 32:
         return "none"
     if light and widens:

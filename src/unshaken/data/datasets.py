@@ -28,7 +28,7 @@ from unshaken.data.resize import Resize
 from unshaken.errors import InputError
 
 ITEMS_PER_BLOCK = 64
-CODED_MODES = ("P", "PA", "CMYK", "YCbCr", "1", "I;16")  # whose raw values are not what is shown
+INDIRECT_MODES = ("P", "PA", "CMYK", "YCbCr", "1", "I;16")  # raw values are not colours
 
 
 def from_dataset(data: Dataset[Any] | DataLoader[Any], resize: Resize | None) -> Images:
@@ -49,7 +49,7 @@ def from_dataset(data: Dataset[Any] | DataLoader[Any], resize: Resize | None) ->
 
 
 def refuse_randomness(data: Dataset[Any] | DataLoader[Any]) -> None:
-    """Training reads each image once, which would freeze a transform or sampler at one draw."""
+    """Refuse random transforms and weighted samplers, since training reads each image only once."""
     if isinstance(data, DataLoader) and isinstance(data.sampler, WeightedRandomSampler):
         raise InputError(
             "The loader draws its images by weight. Training reads every image once and shuffles "
@@ -67,7 +67,7 @@ def refuse_randomness(data: Dataset[Any] | DataLoader[Any]) -> None:
 
 
 def _in_order(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Tensor | None]:
-    """A loader that neither shuffles nor drops images, and the dataset's rows that it gives."""
+    """Return a loader that neither shuffles nor drops images, and the dataset rows it yields."""
     if loader.batch_size is None or isinstance(loader.dataset, IterableDataset):
         return loader, None
     sampler: Any = loader.sampler
@@ -91,18 +91,18 @@ def _in_order(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Tensor | None]:
 
 
 def _class_names(data: Any) -> dict[str, Any]:
-    """An ImageFolder numbers the folders that it finds, so only their names tell what they are."""
+    """Return an ImageFolder's class names, since its labels depend on the folders it found."""
     while isinstance(data, DataLoader | Subset):
         data = data.dataset
-    folders = sys.modules.get("torchvision.datasets.folder")  # slow to import, if nobody has
+    folders = sys.modules.get(
+        "torchvision.datasets.folder"
+    )  # slow to import, so use it only if loaded
     if folders and isinstance(data, folders.DatasetFolder) and data.target_transform is None:
         number = data.class_to_idx
-        if sorted(number.values()) == [*range(len(number))] and {*data.targets} <= {
-            *number.values()
-        }:
-            return {
-                "class_names": tuple(tidy(str(name)) for name in sorted(number, key=number.get))
-            }
+        labels = sorted(number.values())
+        if labels == [*range(len(number))] and {*data.targets} <= {*labels}:
+            names = sorted(number, key=number.get)
+            return {"class_names": tuple(tidy(str(name)) for name in names)}
     return {}
 
 
@@ -117,16 +117,15 @@ def _batches(dataset: Dataset[Any], resize: Resize | None) -> Iterator[tuple[Any
     while block := [_pair(item) for item in islice(items, ITEMS_PER_BLOCK)]:
         images, labels = zip(*block, strict=True)
         if resize and not read and not resize.channels and isinstance(images[0], Image.Image):
-            grey = all(
-                getattr(_pair(item)[0], "mode", "") in GREY_MODES for item in _all(dataset, block)
-            )
+            modes = (getattr(_pair(item)[0], "mode", "") for item in _inspectable(dataset, block))
+            grey = all(mode in GREY_MODES for mode in modes)
             resize = resize.but(channels=1 if grey else 3)
         if resize:  # one by one, since their sizes may differ
             images = tuple(
                 _resized_image(image, resize, read + at) for at, image in enumerate(images)
             )
         images = tuple(
-            as_shown(x) if isinstance(x, Image.Image) and x.mode in CODED_MODES else x
+            as_shown(x) if isinstance(x, Image.Image) and x.mode in INDIRECT_MODES else x
             for x in images
         )
         if len({np.shape(image) for image in images}) > 1:
@@ -136,8 +135,8 @@ def _batches(dataset: Dataset[Any], resize: Resize | None) -> Iterator[tuple[Any
         yield stacked, np.stack([y.cpu() if torch.is_tensor(y) else y for y in labels])
 
 
-def _all(dataset: Dataset[Any], first_block: list[Any]) -> Iterable[Any]:
-    """Or as much as can be seen without using up a stream."""
+def _inspectable(dataset: Dataset[Any], first_block: list[Any]) -> Iterable[Any]:
+    """Return every item, or only the first block of a stream, which reading would consume."""
     return first_block if isinstance(dataset, IterableDataset) else _items(dataset)
 
 

@@ -1,4 +1,4 @@
-"""From a picture file, as cameras and editors save them, to what a viewer would show."""
+"""Decode a picture file into the pixels that an image viewer would show."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +17,12 @@ TOO_LARGE = f"it is over the limit of {MAX_PIXELS // 10**6} million pixels"
 
 
 class UnreadableError(InputError):
-    """Says what is wrong with a picture. The caller knows which one it is."""
+    """A picture cannot be decoded. The message gives the cause, and the caller adds the path."""
 
 
 @contextmanager
 def opened(file: str | IO[bytes]) -> Iterator[Image.Image]:
-    """The picture with only its header read. Any failure in the block is put down to the file."""
+    """Open a picture lazily. Any failure inside the block becomes an `UnreadableError`."""
     Image.init()
     try:
         with Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN]) as picture:
@@ -40,7 +40,7 @@ def opened(file: str | IO[bytes]) -> Iterator[Image.Image]:
 
 
 def as_shown(picture: Image.Image, least_side: int | None = None) -> Image.Image:
-    """Upright, 8 bits deep, L or RGB, and with white behind what is transparent.
+    """Convert to an upright 8-bit L or RGB picture, with white behind any transparency.
 
     A large JPEG is decoded at a fraction of its size, but no smaller than `least_side`.
     """
@@ -50,13 +50,13 @@ def as_shown(picture: Image.Image, least_side: int | None = None) -> Image.Image
     if picture.mode.startswith(("I", "F")):
         return _in_eight_bits(np.asarray(picture))
     if picture.has_transparency_data:
-        paper = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(paper, picture.convert("RGBA"))
+        background = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(background, picture.convert("RGBA"))
     return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")
 
 
 def _in_eight_bits(values: np.ndarray) -> Image.Image:
-    """Pillow's own conversion would turn every level above 255 white."""
+    """Rescale to 8 bits. Pillow's own conversion would turn every level above 255 white."""
     white = 1 if values.dtype.kind == "f" else 2**16 - 1
     if not np.isfinite(values).all():
         raise UnreadableError("it has a NaN or infinite pixel")

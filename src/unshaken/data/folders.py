@@ -1,4 +1,4 @@
-"""List a folder of class folders, as people really keep them."""
+"""List the pictures in a folder of class folders, skipping system files and our own output."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from unshaken.data.labels import tidy
 from unshaken.data.split_names import SPLITS, split_named
 from unshaken.errors import InputError, listing
 
-LITTER = {"__macosx", "@eadir", "$recycle.bin", "__pycache__"}
+IGNORED = {"__macosx", "@eadir", "$recycle.bin", "__pycache__"}
 BARE_SIDE_FILES = {"icon\r", "license", "licence", "readme"}
 # Whatever has another suffix must open as a picture, so that none is left out unnoticed.
 SIDE_FILES = {
@@ -34,11 +34,11 @@ PICTURE = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgpn]m|jp2|avif|he
 
 @dataclass
 class Listing:
-    """Picture files with the names of their classes."""
+    """A listing holds the path and class name of each picture, by split."""
 
     splits: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
     classes: set[str] = field(default_factory=set)
-    """Of all splits, so that a class that one of them lacks does not shift its labels."""
+    """These come from all splits, so a class that one split lacks does not shift its labels."""
     from_folders: bool = False
 
 
@@ -68,12 +68,12 @@ def list_folder(root: Path) -> Listing:
 
 
 def holds_pictures(folder: str) -> bool:
-    """At a glance."""
+    """Check the first 100 files for a picture's suffix."""
     return Path(folder).is_dir() and any(map(PICTURE.search, islice(pictures_in(folder), 100)))
 
 
 def pictures_in(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """At any depth, in the order of their names."""
+    """Yield the paths of possible pictures at any depth, in the order of their names."""
     if (real := os.path.realpath(folder)) in above:  # a link that leads back up
         return
     for entry in _visible(folder):
@@ -86,7 +86,7 @@ def pictures_in(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
 def _split_folders(root: Path) -> dict[str, Path]:
     every = [entry for entry in _visible(root) if entry.is_dir()]
     folders = [entry for entry in every if entry.name.casefold() in SPLITS]
-    # Longer names count only if all are such, since a class may be called test_tube.
+    # Names like seg_train count only if every folder has one: a class may be called test_tube.
     others = [e for e in every if e not in folders and any(pictures_in(e.path))]
     if len(folders + others) > 1 and all(split_named(entry.name) for entry in others):
         folders += others
@@ -130,7 +130,7 @@ def _is_our_output(entry: os.DirEntry[str]) -> bool:
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            kept = [e for e in entries if e.name[0] != "." and e.name.casefold() not in LITTER]
+            kept = [e for e in entries if e.name[0] != "." and e.name.casefold() not in IGNORED]
     except OSError as error:
         raise InputError(f"Cannot list {folder} ({error.strerror}).") from None
     return sorted(kept, key=lambda entry: tidy(entry.name))

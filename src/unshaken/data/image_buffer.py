@@ -1,4 +1,4 @@
-"""A list of images that moves to a temporary file once it is large."""
+"""Collect images without holding them all in memory."""
 
 import math
 import tempfile
@@ -13,6 +13,8 @@ IN_MEMORY_BYTES = 16 * 2**20
 
 
 class ImageBuffer:
+    """An append-only array of images that moves to a temporary file once it is large."""
+
     def __init__(self, image_shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.shape = (0, *image_shape)
         self.dtype = dtype
@@ -36,7 +38,7 @@ class ImageBuffer:
         self.shape = (len(self) + len(images), *self.shape[1:])
 
     def __getitem__(self, rows: slice | Tensor) -> Tensor:
-        """Read, not mapped, so that the process's memory does not grow with the file."""
+        """Read the rows. A memory map would make the process grow with the file."""
         if isinstance(rows, slice):
             span = range(len(self))[rows]
             starts, count = [span.start], len(span)
@@ -51,7 +53,7 @@ class ImageBuffer:
         return images
 
     def tensor(self) -> Tensor:
-        """All images. When they are on disk, the tensor reads them only as it is used."""
+        """Return all images. If they are on disk, the tensor is memory-mapped."""
         if len(self) * self._image_bytes <= IN_MEMORY_BYTES:
             return self[:]
         self._file.flush()

@@ -1,4 +1,4 @@
-"""Labelled images that have passed every check."""
+"""`Images`, the container for a validated split, and the stores that hold its pixels."""
 
 import hashlib
 import math
@@ -19,7 +19,7 @@ Rows = slice | Tensor
 
 
 class Store(Protocol):
-    """Count x channels x height x width: bytes, or floats in [0, 1]. A tensor is one."""
+    """A store holds NCHW pixels, as bytes or as floats in [0, 1]. A tensor is the simplest one."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -32,7 +32,7 @@ class Store(Protocol):
 
 @runtime_checkable
 class Files(Protocol):
-    """A store with a file per image."""
+    """This kind of store has one file per image."""
 
     paths: list[str]
 
@@ -46,14 +46,14 @@ def block_size(image_shape: tuple[int, ...]) -> int:
 
 
 def as_floats(pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A new tensor of pixels in [0, 1]."""
+    """Return the pixels as a new float tensor in [0, 1]."""
     if pixels.dtype == torch.uint8:
         return pixels.to(dtype).div_(255)
     return pixels.to(dtype).clamp(0, 1)  # rounding errors pass the range check
 
 
 def fingerprint(content: Any) -> int:
-    """Of a file's bytes, or of an image's as a contiguous array with the channels first."""
+    """Hash a file's bytes, or a contiguous channels-first image, to a 64-bit integer."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
 
 
@@ -66,7 +66,7 @@ def _fingerprints(blocks: Iterator[Tensor]) -> Tensor:
 
 
 def _as_bytes(pixels: Tensor) -> Tensor | None:
-    """The same pixels in a quarter of the space, if no value changes."""
+    """Convert the pixels to uint8, or return None if that would change a value."""
     if pixels.dtype == torch.uint8:
         return pixels
     levels = as_floats(pixels).mul_(255).round_().byte()
@@ -75,21 +75,22 @@ def _as_bytes(pixels: Tensor) -> Tensor | None:
 
 @dataclass(frozen=True)
 class Images:
+    """Validated images with their labels. The pixels may be in memory, on disk or in files."""
+
     pixels: Store
     labels: Tensor
     class_names: tuple[str, ...] | None = None
-    """By label."""
+    """The names are indexed by label."""
     rows: Tensor | None = None
-    """Where in `pixels` each image is, if these are only some of them."""
+    """For a subset, this gives each image's row in `pixels`."""
     index: Tensor | None = None
-    """Where each image is in the caller's data, if that is not its position here."""
+    """This gives each image's row in the caller's data, if that is not its position here."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one image."""
         return tuple(self.pixels.shape[1:])
 
     @property
@@ -125,7 +126,6 @@ class Images:
         return (self.read(slice(start, start + size)) for start in range(0, len(self), size))
 
     def tensor(self, device: torch.device | None = None) -> Tensor:
-        """All pixels at once."""
         if isinstance(self.pixels, Tensor):
             return self.read(slice(None)).to(device)
         whole = torch.empty(len(self), *self.shape, dtype=self.pixels.dtype, device=device)
@@ -134,18 +134,18 @@ class Images:
         return whole
 
     def select(self, rows: Rows) -> "Images":
-        """Some of the images. No pixel is copied."""
+        """Return a subset without copying any pixels."""
         labels, index = self.labels[rows], self.indices[rows]
         return replace(self, labels=labels, rows=self.positions[rows], index=index)
 
     def limited(self, count: int | None) -> "Images":
-        """At most `count` of the images, in the classes' proportions."""
+        """Return at most `count` of the images, keeping the class proportions."""
         if count is None or count >= len(self):
             return self
         return self.select(in_proportion(self.labels, count))
 
     def packed(self) -> "Images":
-        """As bytes, unless that would change a pixel."""
+        """Store the pixels as uint8, unless that would change one."""
         if self.pixels.dtype == torch.uint8:
             return self
         blocks: list[Tensor] | ImageBuffer = []
@@ -159,7 +159,7 @@ class Images:
         return replace(self, pixels=pixels, rows=None)
 
     def digest(self) -> str:
-        """SHA-256 of the labels and pixels, whichever way they were stored.
+        """Return a SHA-256 of the labels and pixels that does not depend on how they are stored.
 
         Files count by their bytes, because decoders round differently from release to release.
         """
@@ -172,7 +172,7 @@ class Images:
         return digest.hexdigest()
 
     def fingerprints(self) -> Tensor:
-        """A row of numbers per image, one for each form in which a model may have met it.
+        """Return a row of hashes per image, one for each form in which a model may have seen it.
 
         The first is of the pixels that the model receives. Any others are of the pixels before
         resizing, and of the file.

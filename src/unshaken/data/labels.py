@@ -1,4 +1,4 @@
-"""Labels in any form, as class numbers and perhaps the classes' names."""
+"""Convert labels of any form to class numbers and, where known, class names."""
 
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ MAX_CLASSES = 100_000
 
 
 def read_labels(array: Any) -> tuple[Tensor, tuple[str, ...] | None]:
-    """Takes class numbers, as a row or a column, one-hot rows, or names."""
+    """Read class numbers (as a row or a column), one-hot rows, or names."""
     if (words := _words(array)) is None:
         return _numbers(array), None
     return numbered(words, set(words))
@@ -37,29 +37,29 @@ def numbered(
 
 
 def tidy(name: str) -> str:
-    """One spelling for what looks the same: macOS stores accents apart from their letters."""
+    """Normalise a name's Unicode form, since macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode()).strip()
 
 
 def used_names(images: Images) -> list[str]:
-    """Of the classes that have an image."""
+    """Return the names of the classes that have an image."""
     names = images.class_names
     return [names[label] for label in images.labels.unique().tolist()] if names else []
 
 
 def relabelled(images: Images, numbers: dict[str, int], names: tuple[str, ...] | None) -> Images:
-    """The images under another numbering, in which the classes are called `names`."""
+    """Give each class its label from `numbers`, and make `names` the new class names."""
     table = torch.tensor([numbers.get(name, -1) for name in images.class_names or ()])
     return replace(images, labels=table[images.labels], class_names=names)
 
 
 def renumbered(images: Images, names: tuple[str, ...]) -> Images:
-    """The images with their classes in the order of `names`."""
+    """Relabel the images so that their classes are in the order of `names`."""
     return relabelled(images, {name: number for number, name in enumerate(names)}, names)
 
 
 def numbered_like(images: Images, training: Images, numbered: bool) -> Images:
-    """Validation or test images, with the class numbers of the training images."""
+    """Relabel validation or test images with the class numbers of the training images."""
     if images.class_names is None or (numbered and training.class_names is None):
         return images
     names = training.class_names or tuple(map(str, range(int(training.labels.max()) + 1)))

@@ -21,9 +21,9 @@ HARMLESS_LOSS = 0.25  # of a class's right answers: real photos lean a little to
 
 @torch.no_grad()
 def mirroring_is_safe(images: Images) -> bool:
-    """False too if the classifier learns nothing, since nothing has then been measured."""
+    """Return whether mirroring keeps the classes, or False if the classifier learns nothing."""
     sample = images.limited(MOST_IMAGES)
-    sample = sample.select(distinct(sample.fingerprints()[:, 0]))  # a copy would vouch for itself
+    sample = sample.select(distinct(sample.fingerprints()[:, 0]))  # copies defeat leave-one-out
     small = torch.cat(
         [F.adaptive_avg_pool2d(as_floats(block.cpu()), SIDE) for block in sample.blocks()]
     )
@@ -34,7 +34,7 @@ def mirroring_is_safe(images: Images) -> bool:
         return False
 
     def tally(chosen: Tensor) -> Tensor:
-        """For each class, and for all together."""
+        """Count the chosen images in each class, followed by their total."""
         return torch.cat([labels.bincount(chosen.double()), chosen.sum()[None]])
 
     lost, gained = tally(plain & ~mirrored), tally(mirrored & ~plain)
@@ -43,7 +43,7 @@ def mirroring_is_safe(images: Images) -> bool:
 
 
 def _left_out_answers(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Ridge regression, whose answer for an image that is left out has a closed form."""
+    """Return the leave-one-out predictions of ridge regression, which have a closed form."""
     filters = _filters(images)
     plain, mirrored = _features(images, filters), _features(images.flip(3), filters)
     deviation, mean = torch.std_mean(plain, 0, correction=0)
@@ -63,7 +63,7 @@ def _left_out_answers(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _filters(images: Tensor) -> Tensor:
-    """Whitened patches of the images themselves (Coates et al., 2011), the vivid ones first."""
+    """Sample whitened image patches as filters (Coates et al., 2011), favouring high contrast."""
     patches = F.unfold(images[:: max(1, len(images) // 200)], PATCH, stride=3).mT.flatten(0, 1)
     patches = patches - patches.mean(0)
     variances, axes = torch.linalg.eigh(patches.T @ patches / len(patches))

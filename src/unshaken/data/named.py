@@ -1,4 +1,4 @@
-"""The data sets that have a name."""
+"""The built-in data sets, such as cifar10, and their default settings."""
 
 import gzip
 import sys
@@ -32,6 +32,8 @@ GARMENTS = (
 
 
 class Extent(NamedTuple):
+    """An extent is the size of a data set, known without reading it."""
+
     training: int
     test: int
     shape: tuple[int, ...]
@@ -40,9 +42,11 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Named:
+    """This describes a built-in data set: how to open it, its size and its defaults."""
+
     summary: str
     find: Callable[[str, Path], Source]
-    """Takes the set's name and its folder."""
+    """This takes the set's name and its folder."""
     extent: Extent
     usual: dict[str, Any]
 
@@ -89,7 +93,7 @@ def _fetch(kind: str, split: str, name: str, folder: Path) -> Any:
             _unpack_idx_files(folder / kind / "raw")
             return make(download=True)
     except (RuntimeError, OSError, EOFError) as error:
-        addresses, place = _by_hand(getattr(datasets, kind), folder)
+        addresses, place = _manual_download(getattr(datasets, kind), folder)
         raise InputError(
             f"Could not download {name} ({first_line(error)}). Without a connection, fetch "
             f"{listing(addresses)} elsewhere, and put the files into {place}. To use another "
@@ -98,14 +102,14 @@ def _fetch(kind: str, split: str, name: str, folder: Path) -> Any:
 
 
 def _unpack_idx_files(raw: Path) -> None:
-    """torchvision would download them again if they were compressed anew, as Debian's are."""
+    """Unpack MNIST-style archives. torchvision would reject recompressed ones, such as Debian's."""
     for archive in raw.glob("*-ubyte.gz"):
         with suppress(EOFError, gzip.BadGzipFile, zlib.error):  # left by a broken download
             archive.with_suffix("").write_bytes(gzip.decompress(archive.read_bytes()))
 
 
-def _by_hand(dataset: Any, folder: Path) -> tuple[list[str], Path]:
-    """Where torchvision would get the files, and where it looks for them."""
+def _manual_download(dataset: Any, folder: Path) -> tuple[list[str], Path]:
+    """Return the URLs that torchvision downloads, and the folder where it expects the files."""
     if hasattr(dataset, "mirrors"):
         addresses = [dataset.mirrors[0] + file for file, _ in dataset.resources]
         return addresses, folder / dataset.__name__ / "raw"

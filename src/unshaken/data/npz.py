@@ -19,7 +19,7 @@ SUFFIXES = {"train": "_train", "val": "_val", "test": "_test", "all": ""}
 
 
 def npz_splits(path: Path) -> dict[str, Callable[[], Images]]:
-    with _naming(path), zipfile.ZipFile(path) as archive:
+    with _errors_with_path(path), zipfile.ZipFile(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
     found = {split: {f"x{end}", f"y{end}"} & set(keys) for split, end in SUFFIXES.items()}
     if not any(found.values()) or any(len(pair) == 1 for pair in found.values()):
@@ -31,7 +31,7 @@ def npz_splits(path: Path) -> dict[str, Callable[[], Images]]:
 
 
 def _read(path: Path, suffix: str) -> Images:
-    with _naming(path), np.load(path) as arrays:
+    with _errors_with_path(path), np.load(path) as arrays:
         return from_blocks(_blocks(arrays, f"x{suffix}"), [np.atleast_1d(arrays[f"y{suffix}"])])
 
 
@@ -48,7 +48,7 @@ def _blocks(arrays: np.lib.npyio.NpzFile, key: str) -> Iterator[np.ndarray]:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _errors_with_path(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:

@@ -1,4 +1,4 @@
-"""Turn whatever was passed as `data` into a source."""
+"""Turn whatever was passed as `data` into a `Source`."""
 
 from functools import partial
 from os import PathLike, fspath

@@ -1,4 +1,4 @@
-"""Picture files as a store of images: decoded by worker threads, once if there is room."""
+"""Decode picture files in worker threads, and cache the pixels if there is disk space."""
 
 import hashlib
 import math
@@ -32,11 +32,13 @@ T = TypeVar("T")
 
 SURVEYED = 256  # pictures whose headers decide the default size
 USUAL_SIDE, LARGEST_OWN_SIDE = 224, 512
-HEADROOM = 3  # times the wanted size that a JPEG is decoded at, so that the shortcut barely shows
+OVERSAMPLING = 3  # decode JPEGs at this multiple of the target size, so fast decoding barely shows
 CROP_AREA, CROP_ASPECT = (0.08, 1.0), 4 / 3
 
 
 class Pictures:
+    """An image store that decodes and resizes one file per image."""
+
     dtype = torch.uint8
 
     def __init__(self, paths: Sequence[str], resize: Resize) -> None:
@@ -64,7 +66,7 @@ class Pictures:
         return torch.stack(self._each(self._read_resized, paths))
 
     def check(self, display: Display, world: World, keep: bool) -> None:
-        """Read every file, and name those that are broken. `keep` saves decoding them again."""
+        """Read every file, and raise an error naming the broken ones. `keep` caches the pixels."""
 
         def read(path: str) -> tuple[Tensor, tuple[bytes, tuple[int, ...]]]:
             shown = self._decode(path)
@@ -96,7 +98,7 @@ class Pictures:
         self._fingerprints = torch.tensor([fingerprints for _, fingerprints in hashes])
 
     def crops(self, rows: Tensor, draws: Tensor, resize: Resize, shrink: int | None) -> Tensor:
-        """A random part of each whole picture. `shrink` first limits its shorter side."""
+        """Cut a random crop from each whole picture. `shrink` first limits its shorter side."""
         seeds = [f"{row}" for row in draws.tolist()]
         return torch.stack(self._each(partial(_crop, resize, shrink), self._at(rows), seeds))
 
@@ -105,7 +107,7 @@ class Pictures:
 
     def _decode(self, path: str) -> Image.Image:
         with decoding.opened(path) as picture:
-            return decoding.as_shown(picture, HEADROOM * max(self.resize.sides))
+            return decoding.as_shown(picture, OVERSAMPLING * max(self.resize.sides))
 
     def _read_resized(self, path: str) -> Tensor:
         return self.resize.picture(self._decode(path))
@@ -117,7 +119,7 @@ class Pictures:
         return results
 
     def _map(self, read: Callable[..., T], paths: Sequence[str], *more: Any) -> Iterator[Any]:
-        """Results or faults, in order. Pillow lets other threads run while it decodes."""
+        """Yield each result or error in order. Threads help since Pillow releases the GIL."""
 
         def attempt(path: str, *arguments: Any) -> T | UnreadableError:
             try:
@@ -134,7 +136,7 @@ class Pictures:
 
 
 def read_files(images: Images, display: Display, world: World, keep: bool = True) -> Images:
-    """The images with each of their files, if they have any, read and found sound."""
+    """Check that every file of the images can be decoded. Arrays are returned as they are."""
     if not isinstance(images.pixels, Pictures):
         return images
     pictures = Pictures(images.paths or [], images.pixels.resize)
@@ -143,7 +145,7 @@ def read_files(images: Images, display: Display, world: World, keep: bool = True
 
 
 def usual_resize(paths: Sequence[str], channels: int | None) -> Resize:
-    """The pictures' own size if they share a modest one, and grey only if all of them are."""
+    """Keep the pictures' size if they share a modest one, and use grey only if all are grey."""
     surveyed = paths[:: max(1, len(paths) // SURVEYED)]
     sizes = [*_from_headers(surveyed, _upright_size)] or [(USUAL_SIDE, USUAL_SIDE)]
     size = sizes[0]
@@ -164,7 +166,7 @@ def _from_headers(paths: Sequence[str], read: Callable[[Image.Image], T]) -> Ite
 
 
 def _upright_size(picture: Image.Image) -> tuple[int, int]:
-    """Height and width."""
+    """Return the height and width after EXIF rotation."""
     sideways = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return picture.size if sideways else (picture.height, picture.width)
 
@@ -178,20 +180,20 @@ def _hash(path: str) -> bytes:
 
 def _crop(resize: Resize, shrink: int | None, path: str, seed: str) -> Tensor:
     with decoding.opened(path) as picture:
-        shown = decoding.as_shown(picture, shrink or 2 * HEADROOM * max(resize.sides))
+        shown = decoding.as_shown(picture, shrink or 2 * OVERSAMPLING * max(resize.sides))
     if shrink and (scale := shrink / min(shown.size)) < 1:
         shown = shown.resize((round(shown.width * scale), round(shown.height * scale)))
     return resize.picture(shown, _random_box(*shown.size, random.Random(seed)))
 
 
-def _random_box(width: int, height: int, chance: random.Random) -> Box | None:
-    """ImageNet's usual crop (Szegedy et al., 2015). If none fits in ten tries, the centre."""
+def _random_box(width: int, height: int, rng: random.Random) -> Box | None:
+    """Draw ImageNet's usual crop (Szegedy et al., 2015), or None if ten tries do not fit."""
     for _ in range(10):
-        area = width * height * chance.uniform(*CROP_AREA)
-        aspect = CROP_ASPECT ** chance.uniform(-1, 1)
+        area = width * height * rng.uniform(*CROP_AREA)
+        aspect = CROP_ASPECT ** rng.uniform(-1, 1)
         across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
         if across < width and down < height:
-            left, top = chance.uniform(0, width - across), chance.uniform(0, height - down)
+            left, top = rng.uniform(0, width - across), rng.uniform(0, height - down)
             return left, top, left + across, top + down
     return None
 

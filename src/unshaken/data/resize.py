@@ -1,4 +1,4 @@
-"""How an image of any size becomes a model's input: a resize, then a crop of the centre."""
+"""Bring an image of any size to a model's input size."""
 
 from dataclasses import replace
 from typing import Annotated, Literal
@@ -15,9 +15,9 @@ from unshaken.parsing import MAX_SIDE, ImageSize
 from unshaken.settings import Count, Number, Settings, Whole
 
 Box = tuple[float, float, float, float]
-"""Left, top, right and bottom."""
+"""A box is (left, top, right, bottom)."""
 Pair = tuple[int, int]
-"""Down, then across."""
+"""A pair is (vertical, horizontal)."""
 Kept = Annotated[Number, Field(ge=0.1, le=10)]
 Level = Annotated[Whole, Field(ge=0, le=255)]
 Rounding = Literal["down", "nearest"]
@@ -25,7 +25,7 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 
 
 class Resize(Settings):
-    """An image that has the right size already is left as it is.
+    """A resize followed by a centre crop. An image of the right size is left as it is.
 
     Runs and exports store these fields, so a default or a value never changes its meaning.
     """
@@ -33,18 +33,18 @@ class Resize(Settings):
     size: ImageSize
     channels: Count | None = None
     kept: Kept = 1.0
-    """The share of the shorter side that the crop keeps. Above 1, the crop adds a border."""
+    """The crop keeps this fraction of the shorter side. Above 1, it adds a border."""
     stretch: bool = False
     """Resize both sides to fit, and crop nothing unless `shares` says so."""
     interpolation: Interpolation = "bilinear"
     library: Literal["pillow", "torch"] | None = None
-    """Whose resize to follow to the pixel. Each clips overshoot and breaks ties its own way."""
+    """This library's resize is matched to the pixel. Each clips and breaks ties differently."""
     shares: tuple[Kept, Kept] | None = None
-    """In place of `kept`, one for the height and one for the width. `stretch` obeys these."""
+    """These replace `kept` with one fraction each for height and width, also under `stretch`."""
     fit: Literal["cover", "inside", "crop-first"] = "cover"
     """Resize to cover size / kept, or to lie inside it, or crop first and resize what is kept."""
     fill: Annotated[tuple[Level, ...], Field(min_length=1)] = (0,)
-    """The border's colour."""
+    """This is the colour of the border."""
     size_rounding: Rounding = "down"
     corner_rounding: Rounding = "nearest"
     """Libraries differ in these two, and either can move the whole image by a pixel."""
@@ -62,7 +62,7 @@ class Resize(Settings):
         return f"{how} to {self.sides[0]} x {self.sides[1]}"
 
     def picture(self, picture: Image.Image, box: Box | None = None) -> Tensor:
-        """Bytes, channels first, from an L or RGB picture. `box` replaces the centre crop."""
+        """Resize an L or RGB picture to channels-first bytes. `box` replaces the centre crop."""
         if box:
             return self._bytes(picture.resize(self.sides[::-1], self._resampling, box))
         only_torch_can = (self.library, self.interpolation) == ("torch", "nearest")
@@ -83,7 +83,7 @@ class Resize(Settings):
         return self._padded(self._bytes(picture)[None])[0]
 
     def batch(self, pixels: Tensor) -> Tensor:
-        """The same for a batch of bytes or floats, which keeps its type."""
+        """Resize a batch of bytes or floats, keeping its dtype."""
         if pixels.shape[2:] != self.sides:
             if self.fit == "crop-first":
                 down, across = self._first_crop(*pixels.shape[2:])
@@ -99,13 +99,13 @@ class Resize(Settings):
         return self._padded(pixels)
 
     def lazily(self, images: Images) -> Images:
-        """The images, framed as they are read."""
+        """Return images that are resized as they are read."""
         if self.batch(images.read(slice(1))).shape[1:] == images.shape:
             return images
         return replace(images, pixels=_Resized(images.packed(), self), rows=None)
 
     def plan(self, height: int, width: int) -> tuple[Pair, tuple[slice, slice]]:
-        """The size after resizing, and the rows and columns of that which are kept."""
+        """Return the size after resizing, and the rows and columns that the crop then keeps."""
         resized = self._resized(height, width)
         return resized, self._centre(self.sides, resized)
 

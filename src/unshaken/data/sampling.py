@@ -1,4 +1,4 @@
-"""Choose some of a set's images by their labels. Every choice is the same on every machine."""
+"""Choose stratified subsets of images. Every choice is the same on every machine."""
 
 import torch
 from torch import Tensor
@@ -7,14 +7,14 @@ GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 def in_proportion(labels: Tensor, count: int) -> Tensor:
-    """The rows of `count` images in the classes' proportions, from all over each class."""
+    """Choose `count` rows in the class proportions, spread evenly over each class."""
     scattered = _scatter(torch.arange(len(labels))).argsort()
     by_class = scattered[labels[scattered].argsort(stable=True)]
     return by_class[(2 * torch.arange(count) + 1) * len(labels) // (2 * count)].sort().values
 
 
 def first_of_each_class(labels: Tensor, count: int) -> Tensor:
-    """The rows of `count` images: one of each class, and then more in the classes' proportions.
+    """Choose `count` rows: one of each class, and then more in the class proportions.
 
     Each class's last image is taken last, so holding the chosen ones out leaves every class.
     """
@@ -25,7 +25,7 @@ def first_of_each_class(labels: Tensor, count: int) -> Tensor:
 
 
 def rank_in_class(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Per image, how many of its class come before it, and how many there are."""
+    """Return each image's position within its class, and the size of that class."""
     order, sizes = labels.argsort(stable=True), labels.bincount()
     rank = torch.empty_like(labels)
     rank[order] = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels[order]]
@@ -33,12 +33,12 @@ def rank_in_class(labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def distinct(fingerprints: Tensor) -> Tensor:
-    """The rows of the images that are no copy of an earlier one."""
+    """Return the rows of the images that do not duplicate an earlier one."""
     values, group = fingerprints.unique(return_inverse=True)
     first = torch.full_like(values, len(group))
     return first.scatter_reduce_(0, group, torch.arange(len(group)), "amin").sort().values
 
 
 def _scatter(numbers: Tensor) -> Tensor:
-    """Values from 0 to 1 whose order has no period, and whose lowest are spread evenly."""
+    """Map integers to a low-discrepancy sequence in [0, 1), which shuffles without a seed."""
     return (numbers.double() * GOLDEN_RATIO).frac()

@@ -1,4 +1,4 @@
-"""Data that has been found but not yet read: its splits, and the defaults that go with it."""
+"""Describe a data set before it is read."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,27 +18,29 @@ Reader = Callable[[Resize | None], Images]
 
 @dataclass(frozen=True)
 class Source:
+    """A source is data that is found but not yet read: a reader per split, and defaults."""
+
     splits: Mapping[str, Reader]
-    """By "train", "val" and "test", or "all" for data that is not split."""
+    """The keys are "train", "val" and "test", or "all" for data that is not split."""
     name: str | None = None
-    """What opens this data again from anywhere. Python objects have none."""
+    """This name reopens the data from any working folder. Python objects have none."""
     usual: Mapping[str, Any] = field(default_factory=dict)
-    """Settings that a named set comes with, by their keys in a config, and `mirror`.
+    """A built-in set has these defaults, under their config keys, plus `mirror`.
 
     `eps` has a budget for each norm that has a usual one.
     """
     own_resize: Callable[[int | None], Resize] | None = None
-    """For picture files only: how to frame them for a model with this many channels."""
+    """For picture files, this chooses a resize, given the model's channel count."""
     resize: Resize | None = None
     numbered: bool = False
-    """Its classes came with their numbers, so these hold where the names cannot be matched."""
+    """The data has its own class numbers, which apply when the names cannot be matched."""
     check_for_training: Callable[[], None] = lambda: None
     from_folders: bool = False
-    """Its classes are folders, which other tools number in the order of their text."""
+    """The classes are folders, which other tools number in alphabetical order."""
 
     @classmethod
     def of_files(cls, listing: Listing, name: str, order: tuple[str, ...] | None = None) -> Self:
-        """`order` numbers the classes, if not by their names."""
+        """Open picture files. Classes are numbered in `order`, or else sorted by name."""
 
         def read(split: str, resize: Resize | None) -> Images:
             paths, words = zip(*listing.splits[split], strict=True)
@@ -57,7 +59,7 @@ class Source:
 
     @property
     def has_test_split(self) -> bool:
-        """Without a test split of its own, the validation split is kept for the verdict."""
+        """A validation split counts too: it is the test set if the data has no other."""
         return "test" in self.splits or "val" in self.splits
 
     def resized(self, resize: Resize | None) -> Self:
@@ -68,7 +70,7 @@ class Source:
         return self.first_of("train", "all")
 
     def testing(self) -> Images:
-        """The test split of data that has one, and otherwise all of it."""
+        """Read the test split, or all of the data if it has none."""
         return self.first_of("test", "val", "all", "train")
 
     def first_of(self, *wanted: str) -> Images:

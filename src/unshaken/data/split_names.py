@@ -1,4 +1,4 @@
-"""The names that people give to the training, validation and test splits."""
+"""Recognise the common names of the training, validation and test splits."""
 
 import re
 
@@ -11,7 +11,7 @@ OTHER_WORDS = {"trainval": "train", "eval": "val", "evaluation": "val", "holdout
 
 
 def split_named(name: str) -> str | None:
-    """The split that a name stands for, also within a longer one: seg_train, PublicTest."""
+    """Return the split that a name stands for, also within one like seg_train or PublicTest."""
     if name.casefold() in SPLITS:
         return SPLITS[name.casefold()]
     words = re.findall(

@@ -27,7 +27,7 @@ Row = tuple[int, list[str]]
 
 
 def list_table(file: Path) -> Listing:
-    """Paths are read from the file's own folder."""
+    """Read a CSV list of pictures. Its paths are relative to the file's own folder."""
     rows = _rows(file)
     columns, headings, body = _columns(rows, file)
     splits = _splits(columns, headings, body, file)
@@ -60,7 +60,7 @@ def list_table(file: Path) -> Listing:
 
 
 def _splits(columns: dict[str, int], headings: list[str], body: list[Row], file: Path) -> list[str]:
-    """Each row's split. Its column is known by its heading, or else by what it holds."""
+    """Return each row's split. The column is recognised by its heading, or else by its values."""
 
     def column(at: int) -> list[str]:
         return [cells[at] if at < len(cells) else "" for _, cells in body]
@@ -82,7 +82,7 @@ def _splits(columns: dict[str, int], headings: list[str], body: list[Row], file:
 
 
 def _as_splits(heading: str, cells: list[str], file: Path) -> list[str] | None:
-    """A column's names of splits, if it holds such names, or flags under a heading like is_test."""
+    """Read a column as split names, if it holds those or has flags under a heading like is_test."""
     values = set(cells)
     if not 1 < len(values) <= MOST_SPLIT_NAMES:
         return None
@@ -117,7 +117,7 @@ def _rows(file: Path) -> list[Row]:
     try:
         text = file.read_text("utf-8-sig")
         # The separator is the one that parts the most lines, whatever title stands above them.
-        separator = max("\t;,|", key=lambda each: _fit(text[: 2**16], each))
+        separator = max("\t;,|", key=lambda each: _separator_score(text[: 2**16], each))
         return list(_split(text, separator, check=True))
     except UnicodeDecodeError:
         raise InputError(f'{file} is not UTF-8 text. Save it as "CSV UTF-8".') from None
@@ -135,26 +135,25 @@ def _split(text: str, separator: str, check: bool = False) -> Iterator[Row]:
 
 
 def _swallows_lines(cell: str, separator: str) -> bool:
-    """A note may span lines, but not lines that list pictures."""
+    """Detect an unclosed quote: a cell may span lines, but not lines that list pictures."""
     later = (part for line in cell.split("\n")[1:] for part in line.split(separator))
     return any(PICTURE.search(part.strip(' "')) for part in later)
 
 
-def _fit(text: str, separator: str) -> tuple[int, int]:
+def _separator_score(text: str, separator: str) -> tuple[int, int]:
     rows = [cells for _, cells in _split(text, separator) if len(cells) > 1]
     return sum(any(map(PICTURE.search, cells)) for cells in rows), len(rows)
 
 
 def _columns(rows: list[Row], file: Path) -> tuple[dict[str, int], list[str], list[Row]]:
-    """Which column holds what, the headings, and the rows below them."""
+    """Return the position of each known column, the headings, and the rows below them."""
     above: list[str] = []
     for position, (_, cells) in enumerate(rows):
         plain = [re.sub(r"[\s_-]", "", cell).casefold() for cell in cells]
         named = {key: [n for n in names if n in plain] for key, names in HEADINGS.items()}
         if named["path"] and named["label"]:
-            if twice := [
-                names[0] for names in named.values() if names and plain.count(names[0]) > 1
-            ]:
+            best = [names[0] for names in named.values() if names]
+            if twice := [name for name in best if plain.count(name) > 1]:
                 raise InputError(f"{file} has two columns called {twice[0]}. Keep only one.")
             columns = {key: plain.index(names[0]) for key, names in named.items() if names}
             return columns, cells, _rectangular(rows[position + 1 :], cells, file)

@@ -1,4 +1,4 @@
-"""From whatever holds numbers to a tensor, without a copy where that is possible."""
+"""Convert an array-like value to a tensor, without a copy where possible."""
 
 import warnings
 from typing import Any

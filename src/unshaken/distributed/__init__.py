@@ -1,4 +1,4 @@
-"""The processes that share a job, and what they exchange."""
+"""Run one job on several processes, with torch.distributed."""
 
 from unshaken.distributed.joining import join_world
 from unshaken.distributed.world import SINGLE_PROCESS, Shard, World

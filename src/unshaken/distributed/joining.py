@@ -17,12 +17,12 @@ from unshaken.distributed.world import SINGLE_PROCESS, World, in_contact
 
 # A process that dies closes its connections, which the others notice at once. These limits are
 # for a machine that falls silent: during steps, and while another process does long work alone.
-IN_STEP, PATIENT = timedelta(minutes=10), timedelta(hours=6)
+TIMEOUT, LONG_TIMEOUT = timedelta(minutes=10), timedelta(hours=6)
 RENDEZVOUS_FILE = "UNSHAKEN_RENDEZVOUS"  # set by --devices, which needs no port
 
 
 def join_world(distributed: bool | None = None) -> World:
-    """The processes that torchrun started, unless the caller runs a process group of their own."""
+    """Join the processes that torchrun started, unless the caller has its own process group."""
     if distributed is None:
         theirs = dist.is_available() and dist.is_initialized() and not _start.cache_info().currsize
         distributed = "RANK" in os.environ and "WORLD_SIZE" in os.environ and not theirs
@@ -45,36 +45,36 @@ def _start() -> None:
         else:
             store, _, _ = next(dist.rendezvous("env://", rank, size))
         store = dist.PrefixStore(f"unshaken/{_this_attempt(store, rank, size)}", store)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=IN_STEP)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     atexit.register(_stop)
 
 
 def _this_attempt(store: dist.Store, rank: int, size: int) -> str:
-    """A name that only the living know.
+    """Agree on a store prefix that is unique to this restart of the job.
 
-    torchrun keeps its store over restarts, with the addresses of the dead in it, and each node
-    counts its own restarts. So each process asks the leader, under a word that is new.
+    torchrun keeps its store over restarts, with the addresses of dead processes in it, and each
+    node counts its own restarts. So each process asks the leader, under a fresh random token.
     """
-    word = uuid.uuid4().hex
+    token = uuid.uuid4().hex
     if rank:
-        store.set(f"unshaken/asks/{rank}", word)
-        name = store.get(f"unshaken/answer/{word}").decode()
+        store.set(f"unshaken/asks/{rank}", token)
+        name = store.get(f"unshaken/answer/{token}").decode()
         store.add(f"unshaken/heard/{name}", 1)
         return name
-    give_up = time.monotonic() + IN_STEP.total_seconds()
-    while store.add(f"unshaken/heard/{word}", 0) < size - 1:
+    give_up = time.monotonic() + TIMEOUT.total_seconds()
+    while store.add(f"unshaken/heard/{token}", 0) < size - 1:
         if time.monotonic() > give_up:
             raise RuntimeError("not all of them started")
         for question in (f"unshaken/asks/{other}" for other in range(1, size)):
             if store.check([question]):
-                store.set(f"unshaken/answer/{store.get(question).decode()}", word)
+                store.set(f"unshaken/answer/{store.get(question).decode()}", token)
         time.sleep(0.05)
-    return word
+    return token
 
 
 @contextmanager
-def _starting_polite_threads() -> Iterator[None]:
-    """Threads started in the block wait for their turn when they wake.
+def _batch_scheduling() -> Iterator[None]:
+    """Start threads under SCHED_BATCH, so that they do not preempt others when they wake.
 
     With every core busy, gloo's would push aside the thread whose lock they then spin on, which
     makes a small message take three times as long.
@@ -98,11 +98,11 @@ def _stop() -> None:
 
 
 def _close(world: World) -> None:
-    """End the threads of the team's groups while the interpreter still runs.
+    """End the threads of the world's process groups while the interpreter still runs.
 
     A gloo thread takes the GIL to free the tensors of its last message, which aborts the process
     once the interpreter is shutting down. `destroy_process_group` does not wait for these threads.
-    Only a group's destructor does, so no reference may remain, whoever still holds the team.
+    Only a group's destructor does, so no reference may remain, whoever still holds `world`.
     """
     for name, group in [*vars(world).items()]:
         if isinstance(group, dist.ProcessGroup):
@@ -114,10 +114,12 @@ def _close(world: World) -> None:
 @cache
 def _world(_default_group: object) -> World:
     nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    with in_contact(), _starting_polite_threads():
-        in_step = dist.new_group(backend="cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=IN_STEP)
-        patient = dist.new_group(backend="gloo", timeout=PATIENT)
+    with in_contact(), _batch_scheduling():
+        step_group = dist.new_group(
+            backend="cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=TIMEOUT
+        )
+        slow_group = dist.new_group(backend="gloo", timeout=LONG_TIMEOUT)
     local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    world = World(dist.get_rank(), dist.get_world_size(), *local, in_step, patient)
+    world = World(dist.get_rank(), dist.get_world_size(), *local, step_group, slow_group)
     atexit.register(_close, world)
     return world

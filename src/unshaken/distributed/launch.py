@@ -1,4 +1,4 @@
-"""`--devices N`: this process becomes the leader, and PyTorch's launcher starts the others.
+"""Implement `--devices N`: this process becomes the leader, and PyTorch starts the others.
 
 `elastic_launch` would add a TCP store on every interface, and kill a run that is still saving 30
 seconds after a signal. So this uses the layer below it, `start_processes`.
@@ -84,7 +84,7 @@ def _start(count: int, folder: str, arguments: Sequence[str]) -> "PContext":
 
 
 def _exit_after(leader: int) -> None:
-    """A process that is starting, or working alone, would not miss a killed leader for long."""
+    """Exit once the leader dies. A process that is starting or working alone would not notice."""
     while os.getppid() == leader:
         time.sleep(1)
     os._exit(1)
@@ -102,7 +102,7 @@ def _join_unless_one_ends(others: "PContext") -> None:
 
 
 def _cause(others: "PContext") -> str:
-    """The first failure that did not merely follow from another."""
+    """Describe the first failure that did not merely follow from another."""
     if result := others.wait(EXIT_SECONDS, period=0.02):
         for index, failure in result.failures.items():
             text = Path(result.stderrs[index]).read_text(errors="replace").strip()[-2000:]

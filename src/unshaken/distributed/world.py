@@ -1,4 +1,4 @@
-"""The processes that share a job. A lone process is a team of one, and sends nothing."""
+"""Communicate between the processes of a job. A single process sends nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,17 +16,19 @@ T = TypeVar("T")
 
 
 class LostContactError(TrainingError):
-    """Another process of the team has ended or fallen silent."""
+    """Another process has ended or stopped responding."""
 
 
 @dataclass(frozen=True)
 class World:
+    """A world is the processes of a job, as seen by one, with their collective operations."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    _in_step: Any = None
-    _patient: Any = None
+    _step_group: Any = None
+    _slow_group: Any = None
 
     @property
     def is_leader(self) -> bool:
@@ -34,7 +36,7 @@ class World:
         return self.rank == 0
 
     def device(self, name: str | torch.device) -> torch.device:
-        """In a team, each process has a GPU of its own."""
+        """Resolve the device. With several processes, each takes the GPU of its local rank."""
         on_gpus = str(name).startswith("cuda") or (name == "auto" and torch.cuda.is_available())
         if self.size == 1 or not on_gpus:
             return pick_device(name)
@@ -52,15 +54,15 @@ class World:
         return Shard(self, start, stop - start, batch_size)
 
     def all_gather(self, value: T) -> list[T]:
-        """Everyone's value, by rank."""
+        """Return every process's value, in rank order."""
         values = [value] * self.size
         if self.size > 1:
             with in_contact():
-                dist.all_gather_object(values, value, self._patient)
+                dist.all_gather_object(values, value, self._slow_group)
         return values
 
     def on_rank(self, rank: int, action: Callable[[], T]) -> T:
-        """One process acts. All get its result, or its error."""
+        """Run `action` on one process. Every process gets its result, or raises its error."""
         if self.size == 1:
             return action()
         outcome: list[Any] = [None, None]
@@ -70,7 +72,7 @@ class World:
             except (InputError, TrainingError, OSError) as error:
                 outcome[1] = error
         with in_contact():
-            dist.broadcast_object_list(outcome, rank, self._patient)
+            dist.broadcast_object_list(outcome, rank, self._slow_group)
         if outcome[1] is not None:
             raise outcome[1]
         return outcome[0]
@@ -79,38 +81,38 @@ class World:
         return self.on_rank(0, action)
 
     def to_leader(self, rank: int, value: T) -> T:
-        """On the leader, the value of process `rank`. Only those two take part."""
-        parcel = [value]
+        """Send `value` from process `rank` to the leader. Only those two take part."""
+        message = [value]
         with in_contact():
             if rank and self.is_leader:
-                dist.recv_object_list(parcel, rank, self._patient)
+                dist.recv_object_list(message, rank, self._slow_group)
             elif rank and self.rank == rank:
-                dist.send_object_list(parcel, 0, self._patient)
-        return parcel[0]
+                dist.send_object_list(message, 0, self._slow_group)
+        return message[0]
 
     def max(self, *values: float) -> Sequence[float]:
-        """Of each value, across the team. It is cheap enough for every step."""
+        """Return each value's maximum over the processes. This is cheap enough for every step."""
         if self.size == 1:
             return values
         joint = torch.tensor(values, dtype=torch.float64)
         with in_contact():
-            dist.all_reduce(joint, dist.ReduceOp.MAX, self._in_step)
+            dist.all_reduce(joint, dist.ReduceOp.MAX, self._step_group)
         return joint.tolist()
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum the tensor over the processes, in place."""
         if self.size > 1:
             with in_contact():
-                dist.all_reduce(tensor, group=self._in_step)
+                dist.all_reduce(tensor, group=self._step_group)
         return tensor
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One process's rows of a batch.
+    """A shard is one process's rows of a batch.
 
-    A batch may be too short to go round. A process without rows then runs on borrowed ones, to
-    stay in step, and nothing that it computes counts.
+    A batch may be too short for every process to get rows. A process without any then runs on
+    borrowed ones with weight zero, so that it still takes part in every collective operation.
     """
 
     world: World
@@ -131,7 +133,7 @@ class Shard:
 
     @torch.no_grad()
     def average(self, tensors: Sequence[Tensor]) -> None:
-        """Turn means over this share into means over the whole batch: in place, in one message."""
+        """Turn means over this shard into means over the batch, in place and in one message."""
         if self.world.size == 1:
             return
         joint = torch.cat([tensor.flatten() for tensor in tensors])
@@ -140,7 +142,7 @@ class Shard:
             tensor.copy_(part.view(tensor.shape))
 
     def gather(self, values: Tensor) -> Tensor:
-        """The whole batch's rows. Gradient reaches our own, scaled for `average` to undo."""
+        """Gather the whole batch. Gradient reaches our own rows, scaled for `average` to undo."""
         if self.world.size == 1:
             return values
         own, stop = values[: self.count], self.start + self.count

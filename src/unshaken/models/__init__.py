@@ -1,4 +1,4 @@
-"""From names and files to modules that take pixels in [0, 1]."""
+"""Build or load models, by name or from files, as modules that take pixels in [0, 1]."""
 
 from unshaken.models.catalogue import ACTIVATIONS, ARCHITECTURES, build, usual_model
 from unshaken.models.inspection import (

@@ -1,4 +1,4 @@
-"""Temperature scaling (Guo et al., 2017): right probabilities, and the same predictions."""
+"""Calibrate probabilities by temperature scaling (Guo et al., 2017). No prediction changes."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,11 +17,11 @@ MOST_HEADS = 2  # a distilled transformer averages two
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
-    """The divisor of the logits that gives the labels their highest likelihood."""
+    """Find the divisor of the logits that maximises the likelihood of the labels."""
     logits = logits.double().nan_to_num(0.0, 0.0, 0.0)
     # Platt's targets: a few images that are all right do not prove certainty.
-    doubt = 1 / (len(labels) + 2)
-    targets = F.one_hot(labels, logits.shape[1]) * (1 - doubt) + doubt / logits.shape[1]
+    smoothing = 1 / (len(labels) + 2)
+    targets = F.one_hot(labels, logits.shape[1]) * (1 - smoothing) + smoothing / logits.shape[1]
     low, high = LOWEST, HIGHEST
     for _ in range(14):  # the likelihood has one peak, so its slope says on which side it lies
         middle = (low * high) ** 0.5
@@ -32,7 +32,7 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
 
 @torch.no_grad()
 def head_tensors(probe: nn.Module, example: Tensor) -> list[str]:
-    """The names of the weights that scale the logits, or none if there is no such head.
+    """Return the names of the parameters that scale the logits linearly, if there are any.
 
     `probe` is changed, so pass a copy.
     """
@@ -82,7 +82,7 @@ def temperature_of(model: nn.Module) -> float:
 
 
 def set_temperature(model: nn.Module, temperature: float) -> nn.Module:
-    """For a model whose weights cannot hold it. A hook leaves its class and its weights alone."""
+    """Divide the logits in a forward hook, for a model whose weights cannot absorb the scale."""
     for key, hook in list(model._forward_hooks.items()):
         if isinstance(hook, _Divide):
             del model._forward_hooks[key]

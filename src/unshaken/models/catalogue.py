@@ -1,4 +1,4 @@
-"""The networks that have a name."""
+"""The built-in architectures and activations, by name."""
 
 import re
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from unshaken.models import plain, residual
 from unshaken.models.layers import Shape
 
 Builder = Callable[..., nn.Module]
-"""Takes an image's shape, the class count and, for most networks, a share of the width."""
+"""A builder takes the image shape, the class count and, for most networks, a width multiplier."""
 
 MAX_DEPTH, MAX_WIDEN = 124, 32
 
@@ -66,12 +66,12 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 
 
 def can_narrow(name: str) -> bool:
-    """Whether NAME-x0.25 is this network at a quarter of its width."""
+    """Return whether the name takes a width multiplier, as in resnet18-x0.25."""
     return name.startswith(("m-lenet", "bb-mnist", "vgg11", "resnet18", "preact-", "wrn-"))
 
 
 def build(name: str, shape: Shape, classes: int, activation: str = "relu") -> nn.Module:
-    """A newly initialised network for images of this shape."""
+    """Build a newly initialised network for images of this shape."""
     narrow = re.fullmatch(r"(.+)-x(0\.\d+)", name)
     name, share = (
         (narrow[1], [float(narrow[2])]) if narrow and can_narrow(narrow[1]) else (name, [])

@@ -1,4 +1,4 @@
-"""Classes whose names are numbers, which tools put in two orders: 0, 1, 2 and 0, 1, 10.
+"""Work out whether a model orders numeric class names as 0, 1, 2 or as text: 0, 1, 10.
 
 A model does not say which of them it was trained with, but its answers show it.
 """
@@ -22,9 +22,9 @@ from unshaken.runtime import Runtime, evaluation_mode
 from unshaken.runtime.hardware import at_least_two
 from unshaken.statistics import wins_clearly
 
-EVIDENCE = 256  # images
+MOST_TEST_IMAGES = 256
 Predict = Callable[[Tensor], Tensor]
-"""From pixels as they are stored to the model's classes."""
+"""A predictor maps stored pixels to the model's class numbers."""
 
 
 def labelled_for(
@@ -36,7 +36,7 @@ def labelled_for(
     numbered: bool,
     from_folders: bool,
 ) -> Images:
-    """The images, labelled with the model's own class numbers."""
+    """Relabel the images with the model's class numbers, testing which order it uses."""
     usual = matched(
         images, preprocessing, classes, None if isinstance(given, str) else given, numbered
     )
@@ -62,7 +62,7 @@ def labelled_for(
 def numbered_for_head(
     images: Images, spec: ModelSpec, names: tuple[str, ...] | None, device: torch.device
 ) -> Images:
-    """For training a network that keeps its head. `names` are that head's, if it has any.
+    """Relabel training images for a network that keeps its head, whose classes are `names`.
 
     Classes that it knows keep their outputs. Other classes take them over in order.
     """
@@ -85,7 +85,7 @@ def numbered_for_head(
 
 
 def in_text_order(images: Images, classes: int) -> Images | None:
-    """The images as torchvision would label them, if their classes are numbers."""
+    """Relabel the images as torchvision would. Return None unless the classes are numbers."""
     names = images.class_names or ("",)
     order = tuple(sorted(names if len(names) == classes else map(str, range(classes))))
     if not all(name.isdecimal() for name in names) or not {*used_names(images)} <= {*order}:
@@ -94,11 +94,11 @@ def in_text_order(images: Images, classes: int) -> Images | None:
 
 
 def better_fit(predict: Predict, usual: Images, other: Images) -> Images | None:
-    """The labelling that the model clearly follows. If the two agree, the usual one."""
+    """Return the labelling that the model clearly follows, if any, or `usual` if they agree."""
     disputed = (usual.labels != other.labels).nonzero().squeeze(1)
     if not len(disputed):
         return usual
-    rows = disputed[first_of_each_class(usual.labels[disputed], EVIDENCE)]
+    rows = disputed[first_of_each_class(usual.labels[disputed], MOST_TEST_IMAGES)]
     answers = torch.cat([predict(block).cpu() for block in usual.select(rows).blocks()])
     ours, theirs = (int((answers == each.labels[rows]).sum()) for each in (usual, other))
     return usual if wins_clearly(ours, theirs) else other if wins_clearly(theirs, ours) else None

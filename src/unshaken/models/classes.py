@@ -13,7 +13,7 @@ from unshaken.errors import InputError, listing
 from unshaken.models.preprocessing import Preprocessing
 
 Labels = Mapping[Any, int | str]
-"""From a class in the data to an output of the model: its number, or the model's name for it."""
+"""This maps a class in the data to a model output, given by its number or its name."""
 
 SYNSET = r"n\d{8}"  # ImageNet's id of a class
 ADVICE = "Say which output each class is: --labels cat=281,dog=beagle, or labels={...} in Python."
@@ -26,7 +26,7 @@ def matched(
     given: Labels | None,
     numbered: bool = False,
 ) -> Images:
-    """The images, labelled with the model's own class numbers. The model is never changed.
+    """Relabel the images with the model's own class numbers.
 
     `numbered` says that the classes have well-known numbers, as in a named data set.
     """
@@ -37,8 +37,8 @@ def matched(
         names = tuple(map(str, range(int(images.labels.max()) + 1)))
         images = replace(images, class_names=names)
     names, known = images.class_names or (), _Names(preprocessing)
-    if strangers := [repr(name) for name in given if name not in names]:
-        raise InputError(f"labels names {listing(strangers)}, but the data has {listing(names)}.")
+    if unknown := [repr(name) for name in given if name not in names]:
+        raise InputError(f"labels names {listing(unknown)}, but the data has {listing(names)}.")
     unnamed = {} if given else _by_convention(names, preprocessing, classes, numbered)
     numbers = {}
     for name in used_names(images):
@@ -49,13 +49,10 @@ def matched(
         elif (number := known.find(name)) is not None:
             numbers[name] = number
     if lost := [repr(name) for name in used_names(images) if name not in numbers]:
-        theirs = (
-            f", which are {listing(preprocessing.class_names, 3)}"
-            if preprocessing.class_names
-            else ""
-        )
+        theirs = preprocessing.class_names
+        hint = f", which are {listing(theirs, 3)}" if theirs else ""
         raise InputError(
-            f"Cannot place {listing(lost)} among the model's {classes} classes{theirs}. {ADVICE}"
+            f"Cannot place {listing(lost)} among the model's {classes} classes{hint}. {ADVICE}"
         )
     called = {number: name for name, number in numbers.items()}
     fallback = tuple(called.get(number, str(number)) for number in range(classes))
@@ -65,7 +62,7 @@ def matched(
 def _by_convention(
     names: Sequence[str], preprocessing: Preprocessing, classes: int, numbered: bool
 ) -> dict[str, int]:
-    """The numbers of names that cannot be looked up among the model's."""
+    """Guess the class numbers of names that cannot be looked up among the model's."""
     theirs = preprocessing.class_names
     synsets = all(re.fullmatch(SYNSET, name) for name in names)
     if theirs and (
@@ -94,9 +91,8 @@ class _Names:
         self.plain: dict[str, list[int]] = defaultdict(list)
         for number, name in enumerate(preprocessing.class_names or ()):
             self.exact[name].append(number)
-            for word in {
-                _plain(each) for each in (name, *(name.split(",") * preprocessing.synonyms))
-            }:
+            synonyms = name.split(",") if preprocessing.synonyms else []
+            for word in {_plain(each) for each in (name, *synonyms)}:
                 self.plain[word].append(number)
 
     def find(self, name: str) -> int | None:
@@ -108,9 +104,8 @@ class _Names:
         if len(found) > 1 and not self.preprocessing.synonyms:
             found = self.exact.get(name, found)
         if len(found) > 1:
-            rivals = (
-                f"{number} ({(self.preprocessing.class_names or ())[number]})" for number in found
-            )
+            names = self.preprocessing.class_names or ()
+            rivals = (f"{number} ({names[number]})" for number in found)
             raise InputError(f"{name!r} could be the model's class {' or '.join(rivals)}. {ADVICE}")
         return found[0] if found else None
 

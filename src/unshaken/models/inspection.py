@@ -1,4 +1,4 @@
-"""Facts about any model."""
+"""Probe any model for its class count, dtype and digest, and check that it can be trained."""
 
 import hashlib
 
@@ -12,7 +12,7 @@ from unshaken.runtime.memory import is_out_of_memory
 
 
 def count_classes(model: nn.Module, example: Tensor) -> int:
-    """Also proves, before any long work, that the model takes these images."""
+    """Count the outputs. This also checks, before any long work, that the images fit."""
     try:
         with evaluation_mode(model), torch.no_grad():
             return Runtime(example.device).forward(model, at_least_two(example)).shape[1]
@@ -27,7 +27,7 @@ def count_classes(model: nn.Module, example: Tensor) -> int:
 
 
 def check_attackable(model: nn.Module, example: Tensor) -> None:
-    """Attacks that get no gradient do nothing, and training on them would only look robust."""
+    """Refuse a model without input gradients. Attacks would fail, so it would only look robust."""
     images = example.clone().requires_grad_()
     try:
         with evaluation_mode(model):
@@ -59,13 +59,13 @@ def check_trains_on_one(model: nn.Module, example: Tensor) -> None:
 
 
 def parameter_type(model: nn.Module) -> torch.dtype:
-    """float64 for a model that is kept in it, and otherwise float32."""
+    """Return float64 for a model with such parameters, and otherwise float32."""
     double = any(tensor.dtype == torch.float64 for tensor in model.parameters())
     return torch.float64 if double else torch.float32
 
 
 def digest(model: nn.Module) -> str:
-    """SHA-256 of the model's printed structure, weights and buffers."""
+    """Return a SHA-256 of the model's printed structure, weights and buffers."""
     digest = hashlib.sha256(str(model).encode())
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         digest.update(f"{name}{tuple(tensor.shape)}".encode())

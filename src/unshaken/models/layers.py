@@ -1,4 +1,4 @@
-"""Pieces that several networks share."""
+"""Layers that several networks share, including input standardisation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from unshaken.runtime.hardware import logits_in
 
 Shape = tuple[int, ...]
-"""Of one image: channels, height, width."""
+"""The shape of one image is (channels, height, width)."""
 
 
 class Standardise(nn.Module):
-    """(pixels - mean) / std as a layer, so that a budget always refers to pixels in [0, 1]."""
+    """This layer computes (pixels - mean) / std, so a budget always refers to pixels in [0, 1]."""
 
     mean: Tensor
     std: Tensor
@@ -28,14 +28,14 @@ class Standardise(nn.Module):
 
 
 class Standardised(nn.Module):
-    """A network that expects standardised images, made to take pixels and return plain logits."""
+    """This wrapper standardises pixels for a network, and returns its logits as a tensor."""
 
     def __init__(
         self, network: nn.Module, mean: Sequence[float], std: Sequence[float], bgr: bool = False
     ) -> None:
         super().__init__()
         self.input_scaling = Standardise(mean, std)
-        if bgr:  # a buffer, so that the weights say it
+        if bgr:  # a buffer, so that the state dict records it
             self.input_scaling.register_buffer("bgr", torch.tensor(True))
         self.network = network
         self.training = self.input_scaling.training = getattr(network, "training", False)
@@ -54,7 +54,7 @@ class Standardised(nn.Module):
 
     @staticmethod
     def take_apart(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The network's own weights, and `mean`, `std` and `bgr` if `state` is of this class."""
+        """Split a state dict into the network's weights and any `mean`, `std` and `bgr`."""
         if not {"input_scaling.mean", "input_scaling.std"} <= state.keys():
             return state, {}
         rest = dict(state)
@@ -64,7 +64,7 @@ class Standardised(nn.Module):
 
 
 def _decimals(values: Tensor) -> list[float]:
-    """The shortest numbers that stand for these in float32: 0.485, not 0.48500001."""
+    """Return the shortest decimals that give these float32 values: 0.485, not 0.48500001."""
     return [float(str(value)) for value in values.float().cpu().flatten().numpy()]
 
 

@@ -1,4 +1,4 @@
-"""What a file of ours says about its model, beside the weights. Each value is JSON."""
+"""Read and write the JSON metadata that our model files store beside the weights."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -21,14 +21,14 @@ INPUT = "float32, count x channels x height x width, from 0 to 1"
 
 
 class Metadata(Settings):
-    """Of an export, for programs that run it with or without this package."""
+    """An export's metadata tells any program how to run it, with or without this package."""
 
     preprocessing: Preprocessing = Preprocessing()
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
-    """With `mean`: the standardisation that the file leaves to whoever runs it."""
+    """Whoever runs the file must standardise its input with `mean` and `std`, if they are set."""
     bgr: bool = False
-    """After that, the channels are to be reversed."""
+    """The channels must be reversed after standardisation."""
     model: str | None = None
     activation: str | None = None
     provenance: Provenance = Provenance()
@@ -54,7 +54,7 @@ class Metadata(Settings):
 
     @classmethod
     def read(cls, text: Mapping[str, str], path: Path) -> Self:
-        """Empty for a file that is not one of our exports."""
+        """Parse a file's metadata. The result is empty if the file is not one of our exports."""
         if not text.get(KEYS[0]):
             return cls()
         if text[KEYS[0]] != str(FORMAT):
@@ -78,7 +78,7 @@ class Metadata(Settings):
 
 
 class Outputs(Settings):
-    """Of a weights file: what the network must do with these weights."""
+    """A weights file stores this: the temperature, and a signature of the expected logits."""
 
     temperature: Positive = 1.0
     """Divide the logits by this. It is 1 if the head's weights hold the calibration already."""
@@ -98,4 +98,4 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"The notes in {path} are damaged. Export it again.") from None
+        raise InputError(f"The metadata in {path} is damaged. Export it again.") from None

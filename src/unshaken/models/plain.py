@@ -8,7 +8,7 @@ from unshaken.models.layers import Shape, conv_norm, narrowed, pooled_classifier
 
 
 def small_cnn(shape: Shape, classes: int) -> nn.Module:
-    """Quick on a CPU: strided convolutions down to at most 8 x 8, one more, and a hidden layer."""
+    """Build a CPU-friendly CNN: strided convolutions down to 8 x 8, one more, a hidden layer."""
     inputs, height, width = shape
     layers: list[nn.Module] = []
     while not layers or max(height, width) > 8:

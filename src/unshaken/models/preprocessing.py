@@ -1,4 +1,4 @@
-"""What a model expects of its input, and what its outputs mean."""
+"""Keep a model's preprocessing with the model."""
 
 from typing import Self
 
@@ -12,11 +12,13 @@ ATTRIBUTE = "unshaken_intake"
 
 
 class Preprocessing(Settings):
+    """This says how a model's input is resized, and what its classes are called."""
+
     resize: Resize | None = None
     resizes_arrays: bool = True
-    """False for a model that was trained on arrays as they came: its framing is for files only."""
+    """This is False if the model trained on arrays as they came. Then only files are resized."""
     knows_resizing: bool = True
-    """False if only the size is known, and the rest of `framing` is our default."""
+    """This is False if only the size is known, and the rest of `resize` is our default."""
     class_names: tuple[str, ...] | None = None
     synonyms: bool = False
     """Each name may list several words for its class, as ImageNet's do: "ant, emmet"."""
@@ -26,12 +28,12 @@ class Preprocessing(Settings):
         return cls(**migrations.preprocessing(vars(model).get(ATTRIBUTE, {})))
 
     def attach(self, model: nn.Module) -> nn.Module:
-        """As plain values, so that the model can still be pickled and opened without us."""
+        """Store this on the model as plain values, so it unpickles without this package."""
         vars(model)[ATTRIBUTE] = self.model_dump()
         return model
 
     def applied_to(self, source: Source, size: object, channels: int | None) -> Source:
-        """The source, set to give images as the model wants them. `size` overrides the size."""
+        """Make the source yield images as the model expects them. `size` overrides the size."""
         resize = self.resize
         if source.own_resize:
             resize = resize or source.own_resize(channels)

@@ -1,4 +1,4 @@
-"""A model in a .pt2 file, as torch.export saves it."""
+"""Load a model from a .pt2 file, as torch.export saves it."""
 
 import logging
 from pathlib import Path
@@ -13,7 +13,7 @@ from unshaken.models.weights import what_is_wrong
 
 
 class Program(nn.Module):
-    """An exported graph. It was traced in one mode, and refuses to be put into any."""
+    """This wraps an exported graph, whose own `train` and `eval` would raise an error."""
 
     def __init__(self, graph: nn.Module) -> None:
         super().__init__()
@@ -54,5 +54,5 @@ def open_program(name: str, trust: bool) -> nn.Module:
                 raise InputError(f"{path} {what_is_wrong(start, error)}") from None
     finally:
         log.disabled = was_disabled
-    notes = Metadata.read(text, path)
-    return notes.provenance.attach(notes.preprocessing.attach(Program(graph)))
+    metadata = Metadata.read(text, path)
+    return metadata.provenance.attach(metadata.preprocessing.attach(Program(graph)))

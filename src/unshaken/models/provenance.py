@@ -1,4 +1,4 @@
-"""What a trained model has seen, and how its training went. It travels with the model."""
+"""Track which images a model has trained on, so evaluation can detect test-set leakage."""
 
 import base64
 from collections.abc import Iterable
@@ -17,16 +17,18 @@ ATTRIBUTE = "unshaken_provenance"
 
 
 class Provenance(Settings):
+    """This records the images that a model has seen, and its training findings."""
+
     fingerprints: str = ""
-    """Of the images that trained the model or chose its checkpoint: 8 bytes each, in base 64."""
+    """Each image that trained the model or chose its checkpoint has an 8-byte hash, in base 64."""
     digests: tuple[str, ...] = ()
-    """Of whole splits, where their single images are not known."""
+    """These hash whole splits whose individual images are not known."""
     findings: tuple[str, ...] = ()
     finding_codes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, model: nn.Module) -> Self:
-        """A model that wraps trained ones has seen what they have."""
+        """Read a model's provenance. A wrapper inherits that of the trained models inside it."""
         if ATTRIBUTE in vars(model):
             return cls(**vars(model)[ATTRIBUTE])
         return cls.joined(map(cls.of, model.children()))
@@ -57,7 +59,7 @@ class Provenance(Settings):
         return self.but(**findings.to_stored(found))
 
     def count_seen(self, chosen: Images, whole: Images) -> int:
-        """How many of the images that were chosen from `whole` the model has met."""
+        """Count the images in `chosen`, a subset of `whole`, that the model has seen."""
         if self.digests and whole.digest() in self.digests:
             return len(chosen)
         if not self.fingerprints:
@@ -65,6 +67,6 @@ class Provenance(Settings):
         return int(torch.isin(chosen.fingerprints(), self.seen).any(1).sum())
 
     def attach(self, model: nn.Module) -> nn.Module:
-        """As plain values, so that the model can still be pickled and opened without us."""
+        """Store this on the model as plain values, so it unpickles without this package."""
         vars(model)[ATTRIBUTE] = self.model_dump()
         return model

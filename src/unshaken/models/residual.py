@@ -12,6 +12,8 @@ RESNET_WIDTHS = (64, 128, 256, 512)
 
 
 class Block(nn.Module):
+    """ResNet's basic block. `nuat` adds a ReLU before the sum, as NuAT's code does."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, nuat: bool = False) -> None:
         super().__init__()
         body = [*conv_norm(inputs, outputs, stride=stride), nn.ReLU(), *conv_norm(outputs, outputs)]
@@ -25,6 +27,8 @@ class Block(nn.Module):
 
 
 class PreActBlock(nn.Module):
+    """A pre-activation block. `nuat` adds biases, strides later and projects the raw input."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, nuat: bool = False) -> None:
         super().__init__()
         self.activate = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())

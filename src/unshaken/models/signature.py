@@ -1,4 +1,4 @@
-"""What a network computes on fixed images. It shows a change of code that the weights still fit."""
+"""Record a network's logits on fixed images, to detect code changes that the weights still fit."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ Signature = dict[str, Any]
 
 
 def signature(model: nn.Module, shape: Shape) -> Signature:
-    """Empty for a model whose randomness is not PyTorch's, since that cannot be repeated."""
+    """Compute the signature. It is empty if the logits are not repeatable under a torch seed."""
     device = next(model.parameters()).device
     probe = Runtime(device).arrange(duplicate(model).eval())
     images = _test_images(shape).to(device, parameter_type(model))

@@ -1,4 +1,4 @@
-"""Every way of naming a model, behind one door: ask what it expects, then build it."""
+"""Resolve every way of naming a model through one class, `ModelSpec`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ OTHER_FORMS = {
 
 
 class Scaling(Settings):
-    """One value for all channels, or one for each."""
+    """The mean and deviation each have one value for all channels, or one per channel."""
 
     mean: Mean | None = None
     std: Deviation | None = None
@@ -44,7 +44,7 @@ class Scaling(Settings):
 
 
 def runs_code(name: str) -> bool:
-    """Whether opening this model executes more than the libraries that we depend on."""
+    """Return whether opening this model runs code beyond the libraries that we depend on."""
     return names_program(name) or (names_code(name) and not hubs.names_hub(name))
 
 
@@ -57,7 +57,7 @@ def is_pretrained(name: str, weights: object) -> bool:
 
 
 def portable_name(name: str) -> str:
-    """The same model's name, valid from any working folder."""
+    """Return a name for the same model that is valid from any working folder."""
     place, _, rest = name.rpartition(":")
     if names_program(name):
         return str(Path(name).expanduser().resolve())
@@ -68,7 +68,10 @@ def portable_name(name: str) -> str:
 
 @dataclass
 class ModelSpec:
-    """A module that is passed in is used as it is, so pass a copy if it may not change."""
+    """A specification says what input a model expects, and builds it for training or inference.
+
+    A module that is passed in is used as it is, so pass a copy if it must not change.
+    """
 
     model: nn.Module | str | PathLike[str]
     weights: str | PathLike[str] | None = None
@@ -78,7 +81,7 @@ class ModelSpec:
     trust: bool = False
     blueprint: hubs.Blueprint | None = None
     bgr: bool | None = None
-    """With `blueprint`: what a stored run knows, so that its hub need not be asked."""
+    """A stored run supplies `blueprint` and `bgr`, so that it loads without asking the hub."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module | str | PathLike):
@@ -95,7 +98,7 @@ class ModelSpec:
 
     @property
     def keeps_head(self) -> bool:
-        return self._ready is not None
+        return self._prebuilt is not None
 
     @property
     def pretrained(self) -> bool:
@@ -107,40 +110,37 @@ class ModelSpec:
             return self._metadata.preprocessing
         if self.from_hub:
             return self.card.preprocessing
-        return Preprocessing() if self._ready is None else preprocessing_within(self._ready)
+        return Preprocessing() if self._prebuilt is None else preprocessing_within(self._prebuilt)
 
     @cached_property
     def provenance(self) -> Provenance:
-        """That of the weights, wherever they come from."""
-        if self._weights or self._ready is None:
+        if self._weights or self._prebuilt is None:
             return self._metadata.provenance
-        return Provenance.of(self._ready)
+        return Provenance.of(self._prebuilt)
 
     @property
     def channels(self) -> int | None:
-        """What the first convolution of a finished module takes, if that is grey or colour."""
-        layers = self._ready.modules() if self._ready is not None else ()
+        """Return the first convolution's input channels, if the module exists and has 1 or 3."""
+        layers = self._prebuilt.modules() if self._prebuilt is not None else ()
         first = next((layer for layer in layers if isinstance(layer, nn.Conv2d)), None)
         return first.in_channels if first and first.in_channels in (1, 3) else None
 
     @property
     def usual_activation(self) -> str | None:
-        return (
-            (self.activation or self._metadata.activation or "relu")
-            if self.from_catalogue
-            else None
-        )
+        if not self.from_catalogue:
+            return None
+        return self.activation or self._metadata.activation or "relu"
 
     @cached_property
     def scaling(self) -> Scaling:
-        """What the user gave, or else what the weights, the module or the publisher say."""
+        """Use the user's values, or else those of the weights, the module or the publisher."""
         mean: Any
         std: Any
         mean, std = self._given.mean or self._metadata.mean, self._given.std or self._metadata.std
         bgr = self._metadata.bgr if self._metadata.mean else self.bgr
         known: Mapping[str, Any] = {}
-        if isinstance(self._ready, Standardised):
-            known = self._ready.scaling
+        if isinstance(self._prebuilt, Standardised):
+            known = self._prebuilt.scaling
         elif self.from_hub and not (mean and std and bgr is not None):
             known = vars(self.card)
         mean, std = mean or known.get("mean"), std or known.get("std")
@@ -150,7 +150,7 @@ class ModelSpec:
         return Scaling(mean=mean or (0,), std=std or (1,), bgr=bgr)
 
     @cached_property
-    def card(self) -> hubs.Card:
+    def card(self) -> hubs.ModelCard:
         with hubs.consulting(self.name) as (hub, name):
             return hub.card(name)
 
@@ -162,8 +162,8 @@ class ModelSpec:
         return set_temperature(self._standardised(network, shape), 1.0)
 
     def as_saved(self, shape: Shape, classes: int | None = None) -> nn.Module:
-        """With the head that it was trained with."""
-        if self._ready is None and classes is None:
+        """Build the model with the head that it was trained with."""
+        if self._prebuilt is None and classes is None:
             classes = self._saved_classes(shape)
         network = self._network(shape, classes)
         if self._weights:
@@ -171,7 +171,7 @@ class ModelSpec:
         model = self._standardised(network, shape)
         if self._weights:
             set_temperature(model, self._weights.outputs.temperature)
-        return model if self._ready is self.model else model.eval()
+        return model if self._prebuilt is self.model else model.eval()
 
     def check_signature(self, model: nn.Module, shape: Shape) -> None:
         """Refuse a network that fits a run's weights, but is not the one that they trained in."""
@@ -184,17 +184,14 @@ class ModelSpec:
             )
 
     def saved_preprocessing(self, classes: int) -> Preprocessing:
-        """Weights with another head do not have the publisher's classes."""
-        names = self.preprocessing.class_names
-        retrained = (
-            self.from_hub
-            and not self._metadata.preprocessing.resize
-            and len(names or ()) != classes
-        )
-        return self.preprocessing.but(class_names=None) if retrained else self.preprocessing
+        """Drop the publisher's class names if the weights have a head of another size."""
+        names = self.preprocessing.class_names or ()
+        if self.from_hub and not self._metadata.preprocessing.resize and len(names) != classes:
+            return self.preprocessing.but(class_names=None)
+        return self.preprocessing
 
     @cached_property
-    def _ready(self) -> nn.Module | None:
+    def _prebuilt(self) -> nn.Module | None:
         if isinstance(self.model, nn.Module):
             return self.model
         if names_program(self.name):
@@ -207,7 +204,7 @@ class ModelSpec:
 
     @property
     def _metadata(self) -> Metadata:
-        return self._weights.notes if self._weights else Metadata()
+        return self._weights.metadata if self._weights else Metadata()
 
     def _saved_classes(self, shape: Shape) -> int | None:
         if self._weights is None and not self.pretrained:
@@ -220,20 +217,29 @@ class ModelSpec:
             return self._weights.classes_for(self._network(shape, 2)) or 2
 
     def _network(self, shape: Shape, classes: int | None) -> nn.Module:
-        if self._ready is not None:
-            return self._ready.network if isinstance(self._ready, Standardised) else self._ready
+        if self._prebuilt is not None:
+            return (
+                self._prebuilt.network
+                if isinstance(self._prebuilt, Standardised)
+                else self._prebuilt
+            )
         if self.from_catalogue:
             return catalogue.build(self.name, shape, classes or 2, str(self.usual_activation))
         with hubs.consulting(self.name) as (hub, name):
             download = self.pretrained and not self.weights
-            return hub.build(name, hubs.Order(shape, classes, download, self.blueprint)).eval()
+            return hub.build(
+                name, hubs.BuildRequest(shape, classes, download, self.blueprint)
+            ).eval()
 
     def _standardised(self, network: nn.Module, shape: Shape) -> nn.Module:
         mean, std = self.scaling.mean, self.scaling.std
         if not mean or not std:
             return network
-        if isinstance(self._ready, Standardised) and Scaling(**self._ready.scaling) == self.scaling:
-            return self._ready
+        if (
+            isinstance(self._prebuilt, Standardised)
+            and Scaling(**self._prebuilt.scaling) == self.scaling
+        ):
+            return self._prebuilt
         if {len(mean), len(std)} - {1, shape[0], 3 if shape[0] == 1 else 1}:
             raise InputError(
                 f"mean has {len(mean)} values and std {len(std)}, for images with {shape[0]} "

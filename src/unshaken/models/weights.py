@@ -23,20 +23,22 @@ PREFIXES = ("", "module.", "_orig_mod.", "model.", "module._orig_mod.", "_orig_m
 
 @dataclass(frozen=True)
 class Weights:
+    """This holds the tensors and metadata that were read from a weights file."""
+
     path: Path
     tensors: dict[str, Tensor]
-    """Of the network itself, without our standardising layer."""
-    notes: Metadata = field(default_factory=Metadata)
+    """These are the network's own tensors, without our standardising layer."""
+    metadata: Metadata = field(default_factory=Metadata)
     outputs: Outputs = field(default_factory=Outputs)
 
     def classes_for(self, network: nn.Module) -> int | None:
-        """The size of the head that was saved, if it has the name of this network's."""
+        """Return the size of the saved head, if it has the same name as this network's."""
         *_, last = dict(network.named_parameters())
         found = (self.tensors.get(prefix + last) for prefix in PREFIXES)
         return next((len(tensor) for tensor in found if tensor is not None), None)
 
     def load_into(self, network: nn.Module, new_classes: int | None = None) -> None:
-        """With `new_classes`, a saved head of another size is left out."""
+        """Load the tensors. With `new_classes`, a saved head of another size is left out."""
         wanted = network.state_dict().keys()
         tensors = max(
             ({key.removeprefix(p): value for key, value in self.tensors.items()} for p in PREFIXES),
@@ -57,7 +59,7 @@ class Weights:
 def without_other_head(
     tensors: Mapping[str, Tensor], network: nn.Module, classes: int
 ) -> dict[str, Tensor]:
-    """The tensors, with the network's own in place of those that differ only in class count."""
+    """Replace the tensors that differ only in class count with the network's own."""
     heads = {
         key: own
         for key, own in network.state_dict().items()
@@ -69,14 +71,14 @@ def without_other_head(
 
 
 def read_weights(file: str | PathLike[str]) -> Weights:
-    """Takes safetensors, or a PyTorch state dict, also inside a training checkpoint."""
+    """Read safetensors or a PyTorch state dict, which may be inside a training checkpoint."""
     path = Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check its path.")
     with path.open("rb") as stream:
         start = stream.read(512)
     try:
-        saved, notes = _read(path, is_safetensors=start[8:9] == b"{")
+        saved, header = _read(path, is_safetensors=start[8:9] == b"{")
     except Exception as error:  # each kind of damage surfaces as another exception
         raise InputError(f"{path} {what_is_wrong(start, error)}") from None
     while not _is_state(saved):
@@ -86,18 +88,14 @@ def read_weights(file: str | PathLike[str]) -> Weights:
                 f"{path} holds no state dict. Save it with torch.save(model.state_dict(), ...)."
             )
     tensors, scaling = Standardised.take_apart(dict(saved))
-    return Weights(
-        path, tensors, Metadata.read(notes, path).but(**scaling), Outputs.read(notes, path)
-    )
+    metadata = Metadata.read(header, path).but(**scaling)
+    return Weights(path, tensors, metadata, Outputs.read(header, path))
 
 
 def what_is_wrong(start: bytes, error: Exception) -> str:
-    """About a model file that did not open, given its first bytes."""
-    if (
-        start.lstrip(b"\xef\xbb\xbf \t\r\n")
-        .lower()
-        .startswith((b"<!", b"<html", b"<?xml", b"<head"))
-    ):
+    """Explain why a model file did not open, given its first bytes."""
+    text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if text.startswith((b"<!", b"<html", b"<?xml", b"<head")):
         return (
             "is a web page, not a model. Download the file itself, not the page that links to it."
         )

@@ -1,4 +1,4 @@
-"""What still holds of a trained model's preprocessing and classes once a user has wrapped it."""
+"""Work out which preprocessing and class names still apply once a user wraps a trained model."""
 
 from contextlib import ExitStack
 
@@ -14,14 +14,13 @@ IMAGES = 4
 
 
 def preprocessing_within(model: nn.Module) -> Preprocessing:
-    """Found by watching a pass, since a wrapper may resize images or reorder classes."""
+    """Observe a forward pass, since a wrapper may resize images or reorder classes."""
     if ATTRIBUTE in vars(model) or not _trained_parts(model):
         return Preprocessing.of(model)
     probe = duplicate(model).eval()
     preprocessing, *others = map(Preprocessing.of, parts := _trained_parts(probe))
-    if preprocessing.resize is None or any(
-        other.resize != preprocessing.resize for other in others
-    ):
+    resize = preprocessing.resize
+    if resize is None or any(other.resize != resize for other in others):
         return Preprocessing()
     calls: list[tuple[Tensor, Tensor]] = []
     device = next((p.device for p in probe.parameters()), torch.device("cpu"))
@@ -30,7 +29,7 @@ def preprocessing_within(model: nn.Module) -> Preprocessing:
             hooks.enter_context(
                 part.register_forward_hook(lambda _, x, z: calls.append((x[0], logits_in(z))))
             )
-        shape = (IMAGES, preprocessing.resize.channels or 3, *preprocessing.resize.sides)
+        shape = (IMAGES, resize.channels or 3, *resize.sides)
         images = torch.rand(shape, device=device, dtype=parameter_type(probe))
         try:
             output = Runtime(device).forward(probe, images)
@@ -48,7 +47,7 @@ def preprocessing_within(model: nn.Module) -> Preprocessing:
 
 
 def ranks_alike(logits: Tensor, scores: Tensor) -> bool:
-    """Whether `scores`, which may have ties, put each image's classes in the order of `logits`."""
+    """Return whether `scores`, which may have ties, rank each image's classes as `logits` do."""
     if logits.shape != scores.shape:
         return False
     rises = scores.gather(1, logits.argsort(1)).diff(dim=1)

@@ -1,4 +1,4 @@
-"""Run folders: their files, and how to open the models in them or anywhere else."""
+"""Read and write run folders, and open the models in them or anywhere else."""
 
 from unshaken.runs.config_file import read_config
 from unshaken.runs.folder import RunFolder, RunInfo, is_run

@@ -39,7 +39,7 @@ class _TextLoader(_Loader):
 
 
 def _keep_as_written(node: yaml.Node) -> None:
-    """A mapping's keys, a list's items, or a lone value."""
+    """Make YAML read a mapping's keys, a list's items, or a single value as strings."""
     if isinstance(node, yaml.MappingNode):
         names = [key for key, _ in node.value]
     elif isinstance(node, yaml.SequenceNode):
@@ -54,7 +54,7 @@ def _keep_as_written(node: yaml.Node) -> None:
 def read_yaml(
     file: str | PathLike[str], as_text: bool = False, names_under: Collection[str] = ()
 ) -> dict[str, Any]:
-    """A mapping of plain values, of bounded size.
+    """Read a mapping of plain values, of bounded size.
 
     YAML reads `No` as false and `007` as 7. `as_text` keeps everything as it is written, and
     `names_under` keeps the names that stand directly under those keys.
@@ -79,7 +79,7 @@ def read_yaml(
 
 
 def read_config(file: str | PathLike[str]) -> dict[str, Any]:
-    """The keys that a config file sets, not yet validated."""
+    """Read the keys that a config file sets, without validating them."""
     values, path = read_yaml(file), Path(file)
     if values.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise InputError(

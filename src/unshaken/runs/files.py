@@ -1,4 +1,4 @@
-"""Writing that a crash cannot leave half done, in formats that hold no code."""
+"""Write files atomically, in formats that cannot hold code."""
 
 import csv
 import io
@@ -23,7 +23,7 @@ NOT_EMPTY = "already exists and is not empty."
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
+    """Yield a temporary file that replaces `path` only once it is complete."""
     temporary = path.with_name(path.name + UNFINISHED)
     try:
         with temporary.open("wb") as file:
@@ -84,28 +84,28 @@ def csv_text(rows: Sequence[Mapping[str, object]], columns: Iterable[str]) -> st
 def csv_lines(rows: Sequence[Mapping[str, object]], columns: Iterable[str]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(columns))
-    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    writer.writerows({key: _escaped(value) for key, value in row.items()} for row in rows)
     return text.getvalue()
 
 
-def _inert(cell: object) -> object:
-    """Text that a spreadsheet would run as a formula gets an apostrophe, which keeps it text."""
+def _escaped(cell: object) -> object:
+    """Prefix an apostrophe to text that a spreadsheet would run as a formula."""
     formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if formula else cell
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies that later training cannot change, in the plain layout."""
+    """Copy the tensors to the CPU, contiguously, so that later training cannot change them."""
     layout = torch.contiguous_format
     return {k: v.detach().to("cpu", copy=True, memory_format=layout) for k, v in tensors.items()}
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: str) -> None:
-    write(path, safetensors.torch.save(snapshot(tensors), notes or None))
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
+    write(path, safetensors.torch.save(snapshot(tensors), metadata or None))
 
 
 def write_tree(path: Path, tree: Mapping[str, Any]) -> None:
-    """Nested dicts and lists of tensors and plain values, as one safetensors file."""
+    """Save nested dicts and lists of tensors and plain values as one safetensors file."""
     tensors: dict[str, Tensor] = {}
 
     def set_aside(tensor: Tensor) -> dict[str, str]:
@@ -141,7 +141,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def contents(folder: Path) -> set[str]:
-    """What a folder holds, apart from what an interrupted write of ours leaves behind."""
+    """List a folder, without our lock file and the leftovers of interrupted writes."""
     names = (entry.name for entry in folder.iterdir()) if folder.is_dir() else ()
     return {name for name in names if name != LOCK and not name.endswith(UNFINISHED)}
 

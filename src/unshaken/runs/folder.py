@@ -1,4 +1,4 @@
-"""The files of one run."""
+"""Read and write the files of one training run."""
 
 import platform
 from collections.abc import Sequence
@@ -38,22 +38,22 @@ def is_run(path: str | PathLike[str]) -> bool:
 
 
 class RunInfo(Settings):
-    """What a run found out, as opposed to what it was told."""
+    """This is run.json: what a run found out, as opposed to the settings in its config."""
 
     image_shape: tuple[Count, Count, Count]
     classes: Count
     class_names: tuple[str, ...] | None
     sizes: dict[str, int]
-    """The number of images in each split that training used."""
+    """This counts the images in each split that training used."""
     hashes: dict[str, str]
-    """Of the data, the validation and test images, and the starting weights."""
+    """These identify the data, the validation and test images, and the starting weights."""
     versions: dict[str, str]
     resize: Resize | None = None
-    """How the images were brought to their shape, unless they came in it."""
+    """This brought the images to their shape. It is None if they already had it."""
     blueprint: dict[str, Any] | None = None
-    """What rebuilds a Hugging Face network without a connection."""
+    """This config rebuilds a Hugging Face network offline."""
     method: str | None = None
-    """What reports call the method, if that is not its name in the config."""
+    """Reports use this name for the method, if it differs from the one in the config."""
     bgr: bool = False
     """The network takes its channels reversed."""
     best_epoch: int | None = None
@@ -63,7 +63,7 @@ class RunInfo(Settings):
 
     @property
     def found(self) -> list[Finding]:
-        """Its findings, and that it is unfinished if it is."""
+        """Return the findings, with one more if the run is unfinished."""
         return [*findings.from_stored(dict(self)), *([] if self.finished else [UNFINISHED])]
 
     @property
@@ -74,12 +74,14 @@ class RunInfo(Settings):
 def preprocessing_of(
     shape: Sequence[int], resize: Resize | None, names: Sequence[str] | None
 ) -> Preprocessing:
-    """What a model expects after it has trained on such images."""
+    """Return the preprocessing of a model that has trained on such images."""
     shaped = (resize or Resize(size=shape[1:])).but(channels=shape[0])
     return Preprocessing(resize=shaped, resizes_arrays=resize is not None, class_names=names)
 
 
 class RunFolder:
+    """This gives access to a run's config, metrics, weights and checkpoint."""
+
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self.state = self.path / "state.safetensors"
@@ -116,7 +118,7 @@ class RunFolder:
     def split_rows(
         self, labels: Tensor, validation: Images | None = None, most: int | None = None
     ) -> dict[str, Tensor]:
-        """Which images the run took for each split. The arguments serve older formats."""
+        """Return the rows of each split. The arguments are needed only for older formats."""
         if (self.path / SPLITS).exists():
             return files.read_tree(self.path / SPLITS)
         return migrations.split_rows(dict(self.config()), labels, validation, most)
@@ -131,7 +133,7 @@ def read_with_findings(path: Path) -> dict[str, Any]:
 
 
 def run_of(weights: str | PathLike[str] | None) -> RunFolder | None:
-    """The run that a weights file lies in, if it is one of that run's own."""
+    """Return the run that wrote this weights file, if the file is still in its folder."""
     path = Path(weights or "")
     ours = path.name.removesuffix(".safetensors").removesuffix("-live") in ("best", "last")
     return RunFolder(path.parent) if ours and is_run(path.parent) else None

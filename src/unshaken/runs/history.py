@@ -1,4 +1,4 @@
-"""A run's figures by epoch. Each epoch adds a line, so saving costs the same however long it is."""
+"""Store a run's metrics by epoch. Each epoch appends a line, so saving takes constant time."""
 
 import csv
 import io
@@ -15,11 +15,13 @@ Row = dict[str, float]
 
 
 class HistoryWriter:
+    """This keeps metrics.csv and the checkpoint's journal up to date."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._written, self._columns = folder, 0, list[str]()
 
     def write(self, history: Sequence[Row]) -> None:
-        """A process's first call replaces whatever a killed one wrote after its checkpoint."""
+        """Append new rows. The first call overwrites what a killed process left behind."""
         new = history[self._written :]
         journal = "".join(json.dumps(row) + "\n" for row in new)
         (files.append if self._written else files.write)(self._folder / JOURNAL, journal)

@@ -1,4 +1,4 @@
-"""A trained model that is to be evaluated or used, however it was named."""
+"""Give evaluation, prediction and export one view of a trained model, however it was named."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,18 +20,18 @@ ModelName = str | PathLike[str]
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """Nothing is read until it is needed. A run folder also supplies data and a budget."""
+    """This reads a trained model on first use. A run folder also supplies data and a budget."""
 
     model: nn.Module | ModelName
     options: ModelOptions = field(default_factory=ModelOptions)
     moved_data: str | None = None
-    """Where a run's data is now."""
+    """This is the new location of a run's data, if it has moved."""
     same_test_images: bool = False
     """Refuse test images other than those that the run began with."""
 
     @classmethod
     def of(cls, model: "AnyModel", keywords: dict[str, Any]) -> "LoadedModel":
-        """Takes its own options out of a call's keywords."""
+        """Wrap the model, and remove the model's options from `keywords`."""
         options = ModelOptions(**ModelOptions.take(keywords))
         return model if isinstance(model, LoadedModel) else cls(model, options)
 
@@ -80,7 +80,7 @@ class LoadedModel:
 
     @property
     def _origin(self) -> RunFolder | None:
-        """The run whose folder the weights file lies in."""
+        """Return the run whose folder holds the weights file."""
         return run_of(self.options.weights)
 
 

@@ -20,10 +20,10 @@ def load(
     model: nn.Module | str | None = None,
     trust: bool = False,
 ) -> nn.Module:
-    """A run's model, in eval mode.
+    """Load a run's model, in eval mode.
 
-    `which` is "best" or "last". For a method that averages, `live=True` gives the weights that
-    were being trained. A run of your own network needs it again as `model`, which is not changed.
+    `which` is "best" or "last". For a method that averages, `live=True` gives the weights that were
+    being trained. A run of your own network needs it again as `model`, which is not changed.
     """
     run = RunFolder(folder)
     config, info = run.config(), run.info()
@@ -44,7 +44,7 @@ def load(
 
 
 def built_in_model(run: RunFolder, config: ResolvedConfig) -> str:
-    """The run's own name for its network, unless opening that would run someone's code."""
+    """Return the name of the run's network. Refuse one that would run someone's code."""
     name = config.model
     if name == FROM_PYTHON or models.runs_code(name):
         raise InputError(

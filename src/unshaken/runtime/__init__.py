@@ -1,4 +1,4 @@
-"""Where and how passes run: device, precision, memory layout, modes and randomness."""
+"""Control how passes run: device, precision, memory layout, modes and randomness."""
 
 from unshaken.runtime.allocator import reusing_memory
 from unshaken.runtime.hardware import Runtime, pick_device

@@ -18,7 +18,7 @@ _gaps: list[int] = []  # blocks that fill the heap's large gaps between calls, a
 
 
 def retune_allocator() -> None:
-    """Never give freed memory back unasked. glibc cannot undo this, so only the command may."""
+    """Stop glibc from returning freed memory. This is permanent, so only the CLI calls it."""
     if libc := _glibc():
         libc.mallopt(TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(MMAP_MAX, 0)
@@ -53,7 +53,7 @@ def reusing_memory() -> Iterator[None]:
 
 
 def _extend_heap(libc: ctypes.CDLL, wanted: float) -> int:
-    """Add free addresses, which take no memory until used. Returns the block above them."""
+    """Grow the heap by free addresses, which cost nothing until used. Return the top block."""
     blocks = (ctypes.c_size_t * MOST_BLOCKS)()  # a growing list would come to lie between them
     size, count = LARGEST_BLOCK, 0
     while wanted > 0 and count < MOST_BLOCKS and size >= SMALLEST_BLOCK:
@@ -69,7 +69,7 @@ def _extend_heap(libc: ctypes.CDLL, wanted: float) -> int:
 
 
 def _heap_block(libc: ctypes.CDLL, size: int, end: int | None = None) -> int | None:
-    """A new block, if glibc puts it in the heap, and below `end`."""
+    """Allocate a block, and keep it only if glibc puts it in the heap, below `end`."""
     block: int | None = libc.malloc(size)
     if block and block + size <= (end or libc.sbrk(0)):
         return block
@@ -78,7 +78,7 @@ def _heap_block(libc: ctypes.CDLL, size: int, end: int | None = None) -> int | N
 
 
 def _address_space_is_limited() -> bool:
-    """Then unused addresses count, and threads and libraries may need them."""
+    """Under such a limit unused addresses count, and threads and libraries may need them."""
     import resource  # which Windows lacks
 
     limits = resource.RLIMIT_AS, resource.RLIMIT_DATA

@@ -1,4 +1,4 @@
-"""Where downloads and compiled code are kept."""
+"""Locate the cache of downloads and compiled code."""
 
 import os
 from pathlib import Path

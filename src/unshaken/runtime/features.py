@@ -13,7 +13,7 @@ PENULTIMATE = "penultimate"
 
 
 def find_layer(model: nn.Module, name: str) -> nn.Module:
-    """By its name in the model, or in the network that our standardising layer wraps."""
+    """Find a layer by its name in the model, or in the network that `Standardised` wraps."""
     layers = dict(model.named_modules())
     layers = {key.removeprefix("network."): layer for key, layer in layers.items()} | layers
     if linear := [layer for layer in model.modules() if isinstance(layer, nn.Linear)]:
@@ -25,7 +25,7 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
 
 @contextmanager
 def capturing(model: nn.Module, names: Sequence[str]) -> Iterator[dict[str, Tensor]]:
-    """Of a layer that runs several times, the last output is kept."""
+    """Collect the layers' outputs in the block. If a layer runs twice, the last one is kept."""
     found: dict[str, Tensor] = {}
 
     def note(name: str, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:

@@ -1,4 +1,4 @@
-"""Arithmetic on many tensors in a few kernels, by a number that may itself be on the device."""
+"""Update many tensors in a few kernels, using PyTorch's foreach operations."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 Scalar = float | Tensor
 Pairs = Iterable[tuple[Tensor, Tensor]]
-"""Each is a tensor to change, and its source."""
+"""Each pair is a tensor to change and its source."""
 
 
 @torch.no_grad()
@@ -29,13 +29,13 @@ def copy(pairs: Pairs) -> None:
 
 
 def clones(tensors: Sequence[Tensor]) -> list[Tensor]:
-    twins = [torch.empty_like(tensor) for tensor in tensors]
-    copy(zip(twins, tensors, strict=True))
-    return twins
+    copies = [torch.empty_like(tensor) for tensor in tensors]
+    copy(zip(copies, tensors, strict=True))
+    return copies
 
 
 def _by_type(pairs: Pairs) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-    """A list of mixed types would take a kernel for each tensor."""
+    """Group the pairs by dtype, since a mixed list would take one kernel per tensor."""
     groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
     for tensor, source in pairs:
         ours, theirs = groups.setdefault(tensor.dtype, ([], []))

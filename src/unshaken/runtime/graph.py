@@ -1,4 +1,4 @@
-"""Read and amend the backward graph of a pass. Unlike its calls, even TorchScript shows this."""
+"""Inspect and patch the autograd graph, which shows the operations even of TorchScript."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ LAYERS = ("Addmm", "Mm", "Mv", "Bmm", "Linear", "Convolution")
 
 
 def nodes(output: Tensor, until: tuple[str, ...] = ()) -> Iterator[Any]:
-    """The steps that gradient takes back from `output`, short of those of the kinds in `until`."""
+    """Yield the autograd nodes behind `output`, stopping before the kinds in `until`."""
     pending, seen = [output.grad_fn], set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen and kind(node) not in until:
@@ -21,12 +21,12 @@ def nodes(output: Tensor, until: tuple[str, ...] = ()) -> Iterator[Any]:
 
 
 def kind(node: Any) -> str:
-    """Such as "Round" or "Softmax"."""
+    """Return the operation's name, such as "Round" or "Softmax"."""
     return node.name().partition("Backward")[0]
 
 
 def convolutions(output: Tensor) -> list[tuple[Size, tuple[int, ...]]]:
-    """The weight's shape and the stride of each convolution that led to `output`."""
+    """Return the weight shape and stride of each convolution that led to `output`."""
     found = (node for node in nodes(output) if kind(node) == "Convolution")
     return [(node._saved_weight.shape, node._saved_stride) for node in found]
 

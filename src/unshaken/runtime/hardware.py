@@ -33,7 +33,7 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware itself multiplies bfloat16. Emulated, it is far slower than float32."""
+    """Return whether bfloat16 is native. When emulated, it is far slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return (
@@ -45,7 +45,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def on_this_machine(device: str, precision: str) -> dict[str, str]:
-    """A saved run's hardware settings, with "auto" for any that this machine cannot honour."""
+    """Replace a saved run's hardware settings with "auto" where this machine lacks them."""
     try:
         place = pick_device(device)
     except InputError:
@@ -56,24 +56,21 @@ def on_this_machine(device: str, precision: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Runtime:
+    """A runtime runs forward passes on one device, in one precision and memory layout."""
+
     device: torch.device
     bfloat16: bool = False
     channels_last: bool = False
     micro_batch_size: int | None = None
-    """The most images whose activations are held at once in training."""
+    """Training holds the activations of at most this many images at once."""
 
     @classmethod
     def tuned(cls, model: nn.Module, example: Tensor, precision: str = "auto") -> Self:
-        """The fastest settings that `model` can run with. Its weights take the chosen layout."""
+        """Choose the fastest settings that `model` runs with, and convert it to that layout."""
         device = example.device
         automatic = has_bfloat16(device) and example.dtype == torch.float32
-        choices = {
-            "auto": automatic,
-            "float32": False,
-            "fp32": False,
-            "bfloat16": True,
-            "bf16": True,
-        }
+        choices = {"auto": automatic, "float32": False, "fp32": False}
+        choices |= {"bfloat16": True, "bf16": True}
         runtime = cls(device, choose("precision", precision, choices))
         if precision == "auto" and runtime.bfloat16 and not runtime.can_run(model, example):
             runtime = cls(device)
@@ -116,7 +113,7 @@ class Runtime:
         return reduced() if self.bfloat16 else nullcontext()
 
     def forward(self, model: nn.Module, images: Tensor) -> Tensor:
-        """Logits in the images' own precision, with a lone logit read as two classes."""
+        """Return logits in the images' dtype. A single logit is read as two classes."""
         with self.precision_scope(), self.shortcuts():
             output = call_model(model, images.clone())  # it may change its input in place
         return as_logits(output, len(images)).to(images.dtype)
@@ -134,7 +131,7 @@ class Runtime:
 
 
 def allows_channels_last(device: torch.device) -> bool:
-    """On Apple's GPUs, BatchNorm's gradients are silently wrong in it (pytorch#175189)."""
+    """On Apple's GPUs, BatchNorm's channels-last gradients are silently wrong (pytorch#175189)."""
     return device.type != "mps"
 
 
@@ -167,12 +164,12 @@ def call_model(model: nn.Module, images: Tensor) -> Tensor:
 
 
 def at_least_two(images: Tensor) -> Tensor:
-    """A lone image, doubled. Many models squeeze away a batch of one, or refuse it."""
+    """Duplicate a single image, since many models squeeze away a batch of one or refuse it."""
     return torch.cat([images, images]) if len(images) == 1 else images
 
 
 def logits_in(output: object) -> Tensor:
-    """A tensor itself, or the logits in an output such as those of Hugging Face."""
+    """Extract the logits from a model's output, which may be a Hugging Face output object."""
     logits = (
         output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     )
@@ -185,7 +182,7 @@ def logits_in(output: object) -> Tensor:
 
 
 def as_logits(output: Tensor, count: int) -> Tensor:
-    """One row per image and one column per class. A lone logit z stands for the pair (0, z)."""
+    """Reshape to (images, classes). A single logit z stands for the pair (0, z)."""
     if output.numel() == count:
         return nn.functional.pad(output.reshape(count, 1), (1, 0))
     if output.ndim < 2 or output.shape[0] != count or output.numel() != count * output.shape[1]:

@@ -1,4 +1,4 @@
-"""Keep a call from leaving marks on its caller, and the caller's context from changing the call."""
+"""Keep our calls and the caller's random state, modes and buffers from affecting each other."""
 
 import copy
 import hashlib
@@ -13,7 +13,7 @@ from unshaken.runtime import fused
 
 @contextmanager
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeded randomness, gradients on and autocast off. All are put back afterwards."""
+    """Seed the generators, enable gradients and disable autocast. Restore them afterwards."""
     before, autocasting = random_state(device), torch.is_autocast_enabled(device.type)
     try:
         with (
@@ -31,14 +31,14 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def reseed(seed: int, device: torch.device) -> None:
-    """The generators of the CPU and of this one device, which `isolated` has made current."""
+    """Seed the generators of the CPU and of this device, which `isolated` has made current."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
 
 def seed_for(*place: object) -> int:
-    """A seed of its own for each place in a run, such as a step on one process."""
+    """Derive an independent seed for a place in a run, such as one step on one process."""
     return int.from_bytes(hashlib.sha256(repr(place).encode()).digest()[:7])
 
 
@@ -85,13 +85,13 @@ def keeping_buffers(model: nn.Module) -> Iterator[None]:
 
 
 def duplicate(model: nn.Module) -> nn.Module:
-    """A deep copy, also of the models that `copy.deepcopy` mishandles."""
+    """Deep-copy a model, including those that `copy.deepcopy` mishandles."""
     # The old weight_norm keeps a computed weight, which cannot be copied with its graph.
     held = (value for layer in model.modules() for value in vars(layer).values())
     memo = {id(v): v.detach().clone() for v in held if isinstance(v, Tensor) and not v.is_leaf}
     with torch.no_grad():  # or TorchScript's copied parameters would hang on the originals
-        twin = copy.deepcopy(model, memo)
-    for original, copied in zip(model.parameters(), twin.parameters(), strict=True):
+        clone = copy.deepcopy(model, memo)
+    for original, copied in zip(model.parameters(), clone.parameters(), strict=True):
         if copied.requires_grad != original.requires_grad:
             copied.requires_grad_(original.requires_grad)
-    return twin
+    return clone

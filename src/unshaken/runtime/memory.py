@@ -1,4 +1,4 @@
-"""How much memory there is, and what to say when it runs out."""
+"""Measure memory, and explain out-of-memory errors."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from unshaken.errors import TrainingError
 
 
 def host_memory() -> float:
-    """In bytes, within a container's limit. Infinite where the system does not tell."""
+    """Return the bytes of RAM, within a container's limit, or infinity if that is unknown."""
     limits = [float("inf")]
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -23,7 +23,7 @@ def host_memory() -> float:
 
 
 def spare_memory(device: torch.device) -> float:
-    """The bytes that a card can still give this process. Infinite on any other device."""
+    """Return the bytes that a GPU can still give this process, or infinity on other devices."""
     if device.type != "cuda":
         return float("inf")
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -31,7 +31,7 @@ def spare_memory(device: torch.device) -> float:
 
 
 def memory_in_use() -> int:
-    """The bytes that this process holds and the system cannot take back, where it tells."""
+    """Return this process's resident bytes that no file backs, or 0 if that is unknown."""
     with suppress(ValueError, OSError):
         _, resident, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
         return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
@@ -39,7 +39,7 @@ def memory_in_use() -> int:
 
 
 def activation_bytes(forward: Callable[[Tensor], Tensor], example: Tensor) -> int:
-    """Per image, what a pass keeps for its backward pass."""
+    """Return the bytes per image that a forward pass saves for its backward pass."""
     return sum(_activations(forward, example))
 
 

@@ -1,4 +1,4 @@
-"""A model in training, with each pass saying which mode it runs in."""
+"""Run the forward passes of a model that is being trained."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +22,8 @@ Forward = Callable[[nn.Module, Tensor], Tensor]
 
 
 class Network:
+    """This wraps a module so that each pass chooses train or eval mode, and micro-batches."""
+
     def __init__(self, module: nn.Module, runtime: Runtime) -> None:
         self.module = module
         self.runtime = runtime
@@ -32,21 +34,21 @@ class Network:
         self.set_mode(module.training)
         self.folded: Folded | None = None
         self.compiler: Forward | None = None
-        """The compiled form of `runtime.forward`. Like `folded`, it serves only when asked for."""
+        """This is `runtime.forward`, compiled. Like `folded`, only `accelerated` uses it."""
         self._forward: Forward = runtime.forward
-        self._twin: Folded | None = None
-        self._twin_is_current = False
+        self._active_fold: Folded | None = None
+        self._fold_is_current = False
 
     @contextmanager
     def accelerated(self, compiled: bool) -> Iterator[None]:
-        """For one training step."""
-        self._twin = self.folded
+        """Use the folded copy, and the compiled forward pass if asked, for one training step."""
+        self._active_fold = self.folded
         self._forward = self.compiler if compiled and self.compiler else self.runtime.forward
         self.refold()
         try:
             yield
         finally:
-            self._twin, self._forward = None, self.runtime.forward
+            self._active_fold, self._forward = None, self.runtime.forward
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
@@ -57,32 +59,32 @@ class Network:
             self._forward = before
 
     def refold(self) -> None:
-        """The weights or statistics have changed, so the twin is made anew before its next use."""
-        self._twin_is_current = False
+        """Mark the folded copy as stale, after the weights or statistics have changed."""
+        self._fold_is_current = False
 
     @property
     def statistics(self) -> list[Tensor]:
-        """The running means and variances that training changes."""
+        """Return the running means and variances that training changes."""
         pairs = ((layer.running_mean, layer.running_var) for layer in self._tracking)
         return [tensor for pair in pairs for tensor in pair if tensor is not None]
 
     def evaluating(self, images: Tensor) -> Tensor:
-        """Logits from an eval-mode pass."""
-        if self._twin is None:
+        """Run an eval-mode pass, and return its logits."""
+        if self._active_fold is None:
             return self._logits(at_least_two(images), training=False)[: len(images)]
-        if not self._twin_is_current:
-            self._twin.refresh()
-            self._twin_is_current = True
-        return self._forward(self._twin.twin, at_least_two(images))[: len(images)]
+        if not self._fold_is_current:
+            self._active_fold.refresh()
+            self._fold_is_current = True
+        return self._forward(self._active_fold.module, at_least_two(images))[: len(images)]
 
     def training(self, images: Tensor) -> Tensor:
-        """Logits from a train-mode pass, which updates BatchNorm's running statistics."""
+        """Run a train-mode pass, which updates BatchNorm's running statistics."""
         return self._logits(images, training=True)
 
     def with_features(
         self, images: Tensor, layers: Sequence[str]
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """A train-mode pass, and the outputs of these layers in it."""
+        """Run a train-mode pass, and return its logits and the outputs of these layers."""
         if not layers:
             return self.training(images), {}
         passes = []
@@ -115,14 +117,12 @@ class Network:
             self.set_mode(training)
         if training and self.keeps_statistics:
             self.refold()
-        return (
-            self._micro_batch(images, training)
-            if recomputed
-            else self._forward(self.module, images)
-        )
+        if recomputed:
+            return self._micro_batch(images, training)
+        return self._forward(self.module, images)
 
     def _micro_batch(self, images: Tensor, training: bool) -> Tensor:
-        """Keeps no activations: the backward pass computes them again, one micro-batch at a time.
+        """Keep no activations, and let the backward pass recompute them per micro-batch.
 
         So gradients accumulate in the memory of one micro-batch, while losses that couple the
         batch, such as the nuclear norm, still see all of its logits.
@@ -138,7 +138,7 @@ class Network:
 
 
 class _Recomputing:
-    """Repeats a pass in its own mode, and leaves the running statistics alone.
+    """This context repeats a pass in its original mode, and preserves the running statistics.
 
     It is entered once for each backward pass, and a loss term may take gradients of its own.
     """
@@ -156,7 +156,7 @@ class _Recomputing:
 
 
 def _is_frozen(norm: _NormBase, model: nn.Module) -> bool:
-    """Frozen by its mode inside a model that is training, or by weights that take no gradient."""
+    """A norm is frozen if it is in eval mode in a training model, or its weights take no grad."""
     weights = list(norm.parameters())
     held = bool(weights) and not any(weight.requires_grad for weight in weights)
     return held or (model.training and not norm.training)

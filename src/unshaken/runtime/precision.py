@@ -1,4 +1,4 @@
-"""Make float32 mean float32."""
+"""Turn off TensorFloat-32 and other reduced-precision modes of float32 kernels."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress

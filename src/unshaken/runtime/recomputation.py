@@ -15,7 +15,7 @@ from torch.utils import checkpoint
 
 
 class Interceptor(TorchFunctionMode):
-    """Sees each PyTorch call of a forward pass, and of that pass's recomputation."""
+    """An interceptor sees each PyTorch call of a forward pass, and of its recomputation."""
 
 
 @contextmanager

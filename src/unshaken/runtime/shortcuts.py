@@ -1,4 +1,4 @@
-"""Quicker routes to the same gradients, for two steps that are slow in channels-last on a CPU."""
+"""Compute the same gradients faster, for two operations that are slow in channels-last on a CPU."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ FEW_CHANNELS = 4
 
 
 class Shortcuts(Interceptor):
-    """Sees each PyTorch call of a forward pass, so it works on any model without editing it."""
+    """This mode swaps in the faster operations as they are called, so it works on any model."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -32,7 +32,7 @@ class Shortcuts(Interceptor):
 
 
 class _Transposed(torch.autograd.Function):
-    """To the plain layout, and the gradient back again.
+    """This makes features contiguous, and converts their gradient back to channels-last.
 
     Otherwise the layers before a flatten get gradients in the wrong layout, and take a slow path.
     """
@@ -60,7 +60,7 @@ def _is_thin(
 
 
 class _ByPhases(torch.autograd.Function):
-    """The input gradient of a strided convolution of few channels, such as a network's first.
+    """This computes the input gradient of a strided convolution with few input channels.
 
     The native kernel fills only that many lanes of each vector. One unstrided convolution with an
     output channel for each phase of the stride fills more of them, and is about twice as fast.

@@ -1,4 +1,4 @@
-"""Hold back Ctrl-C and SIGTERM until the work at hand can be saved."""
+"""Defer Ctrl-C and SIGTERM until the current work can be saved."""
 
 import signal
 import threading
@@ -11,6 +11,8 @@ from unshaken.errors import Interrupted
 
 @dataclass
 class Pending:
+    """This holds the number of a deferred signal, or 0 if none has arrived."""
+
     signal: int = 0
 
     def note(self, number: int, _: object) -> None:
@@ -27,7 +29,7 @@ def deferring_signals(wanted: bool) -> Iterator[Pending]:
 
 
 def stopping_at_signals() -> AbstractContextManager[None]:
-    """For work that has nothing to save."""
+    """Raise `Interrupted` at once on a signal. This suits work that has nothing to save."""
 
     def stop(number: int, _: object) -> None:
         raise Interrupted("Stopped.", number)
@@ -37,7 +39,7 @@ def stopping_at_signals() -> AbstractContextManager[None]:
 
 @contextmanager
 def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
-    """A signal that the caller ignores, or handles in their own way, is left to them."""
+    """Install the handler, except for signals that the caller ignores or handles already."""
     before = {}
     if threading.current_thread() is threading.main_thread():
         for number in signal.SIGINT, signal.SIGTERM:

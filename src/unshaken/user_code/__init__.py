@@ -1,4 +1,4 @@
-"""Code that a user names as FILE.py:CALLABLE or PACKAGE.MODULE:CALLABLE."""
+"""Import and hash the code that a user names as FILE.py:CALLABLE or PACKAGE.MODULE:CALLABLE."""
 
 from unshaken.user_code.importing import import_object, names_code, portable
 from unshaken.user_code.sources import Sources

@@ -18,7 +18,7 @@ from unshaken.user_code.sources import file_digest, is_users
 T = TypeVar("T")
 
 _imported: dict[str, tuple[Path, Path, str]] = {}
-"""The user's modules that we have imported: the folder that was searched, the file, its digest."""
+"""This maps each user module we imported to the folder searched, its file and its digest."""
 
 
 def names_code(name: str) -> bool:
@@ -27,13 +27,13 @@ def names_code(name: str) -> bool:
 
 
 def portable(name: str) -> str:
-    """The same name, valid from any working folder."""
+    """Return the name with an absolute path, so that it is valid from any working folder."""
     place, _, function = name.rpartition(":")
     return f"{Path(place).resolve()}:{function}" if place.endswith(".py") else name
 
 
 def import_object(name: str, kind: type[T]) -> T:
-    """The name is that of such an object, or of a function without arguments that returns one."""
+    """Import a `kind` object, or call a function without arguments that returns one."""
     place, _, function = name.rpartition(":")
     is_file = place.endswith(".py")
     folder = str(Path(place).resolve().parent if is_file else Path.cwd())
@@ -76,7 +76,7 @@ def _forget_outdated_modules(folder: Path) -> None:
     ):
         for name, (_, file, _) in _imported.items():
             sys.modules.pop(name, None)
-            with suppress(OSError):  # it goes by whole seconds, and so may look current
+            with suppress(OSError):  # bytecode is dated in whole seconds, so may look current
                 Path(importlib.util.cache_from_source(str(file))).unlink()
         _imported.clear()
         importlib.invalidate_caches()

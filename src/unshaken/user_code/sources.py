@@ -1,4 +1,4 @@
-"""Which files a user's code consists of, found without running it."""
+"""Find the files that a user's code consists of, without running it."""
 
 import ast
 import hashlib
@@ -14,22 +14,13 @@ from pathlib import Path
 
 # A file of these kinds that the code names in a string may decide what it builds.
 READ_BY_CODE = (
-    ".py",
-    ".yaml",
-    ".yml",
-    ".json",
-    ".toml",
-    ".pt",
-    ".pth",
-    ".safetensors",
-    ".ckpt",
-    ".npy",
-    ".npz",
+    *(".py", ".yaml", ".yml", ".json", ".toml"),
+    *(".pt", ".pth", ".safetensors", ".ckpt", ".npy", ".npz"),
 )
 
 
 class Sources:
-    """The file of FILE.py:CALLABLE or PACKAGE.MODULE:CALLABLE, and all that it imports."""
+    """This finds the file of FILE.py:CALLABLE or PACKAGE.MODULE:CALLABLE, and its imports."""
 
     def __init__(self, name: str) -> None:
         place = name.rpartition(":")[0]
@@ -37,21 +28,21 @@ class Sources:
         self.folder = Path(place).resolve().parent if is_file else Path.cwd()
         self.files: dict[Path, None] = {}
         self.libraries: set[str] = set()
-        """Installed packages, which count by their versions."""
+        """Installed packages are identified by their versions, not their files."""
         if is_file:
             self._read(Path(place).resolve())
         else:
             self._follow(place, [str(self.folder), *sys.path])
 
     def digest(self) -> str:
-        """The same wherever the files lie."""
+        """Hash the files' contents and the library versions, but no paths."""
         owners = _distributions() if self.libraries else {}
         names = sorted({owner for name in self.libraries for owner in owners.get(name, ())})
         parts = [*map(file_digest, self.files), *(f"{n} {metadata.version(n)}" for n in names)]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
     def code_digest(self) -> str:
-        """Of the Python code alone, without its comments and layout."""
+        """Hash only the Python code, ignoring its comments and layout."""
         trees = (ast.parse(path.read_bytes()) for path in self.files if path.suffix == ".py")
         return hashlib.sha256("\n".join(map(ast.unparse, trees)).encode()).hexdigest()
 
@@ -62,7 +53,7 @@ class Sources:
                 return
             search = list(spec.submodule_search_locations or ())
             if _is_installed(spec.origin or search[0]):
-                # PyTorch runs our own networks too, and its version does not rename those.
+                # PyTorch runs our own networks too, and its version is not part of their identity.
                 self.libraries |= {top} - {"torch", *sys.stdlib_module_names}
                 return
             if spec.origin:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
 from unshaken.errors import InputError, first_line, require
-from unshaken.models.hubs.base import UNTRAINED, Blueprint, Card, Hub, Order
+from unshaken.models.hubs.base import UNTRAINED, Blueprint, BuildRequest, Hub, ModelCard
 from unshaken.models.hubs.from_hugging_face import HuggingFace
 from unshaken.models.hubs.from_timm import Timm
 from unshaken.models.hubs.from_torchvision import Torchvision
 
-__all__ = ["UNTRAINED", "Blueprint", "Card", "Order", "consulting", "names_hub"]
+__all__ = ["UNTRAINED", "Blueprint", "BuildRequest", "ModelCard", "consulting", "names_hub"]
 
 HUBS: dict[str, tuple[Hub, str]] = {
     "timm": (Timm(), "timm"),
@@ -25,7 +25,7 @@ def names_hub(name: str) -> bool:
 
 @contextmanager
 def consulting(name: str) -> Iterator[tuple[Hub, str]]:
-    """The hub and its own name for the network. Any failure in the block is explained."""
+    """Yield the hub and its own name for the network. Failures become an `InputError`."""
     prefix, _, rest = name.partition(":")
     hub, package = HUBS[prefix]
     require(package, prefix)

@@ -1,4 +1,4 @@
-"""What every hub offers."""
+"""The interface that every model hub implements."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,12 +11,12 @@ from unshaken.models.preprocessing import Preprocessing
 UNTRAINED = ".untrained"
 
 Blueprint = dict[str, Any]
-"""What rebuilds a network without a connection, where its name is not enough."""
+"""A blueprint is the config that rebuilds a network offline, where its name is not enough."""
 
 
 @dataclass(frozen=True)
-class Card:
-    """What the publisher says about a network's input and output."""
+class ModelCard:
+    """A model card holds what the publisher says about a network's input and output."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -27,7 +27,9 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildRequest:
+    """This holds the arguments for building a hub's network."""
+
     shape: Shape
     classes: int | None
     """If this differs from the network's own count, it gets a new head."""
@@ -36,6 +38,8 @@ class Order:
 
 
 class Hub(Protocol):
-    def card(self, name: str) -> Card: ...
+    """A hub describes and builds the pretrained networks of one library."""
 
-    def build(self, name: str, order: Order) -> nn.Module: ...
+    def card(self, name: str) -> ModelCard: ...
+
+    def build(self, name: str, request: BuildRequest) -> nn.Module: ...

@@ -1,4 +1,4 @@
-"""hf:NAME."""
+"""Load the models that are named hf:NAME."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,16 +11,20 @@ from torch import Tensor, nn
 
 from unshaken.data import Resize
 from unshaken.errors import InputError
-from unshaken.models.hubs.base import UNTRAINED, Blueprint, Card, Order
+from unshaken.models.hubs.base import UNTRAINED, Blueprint, BuildRequest, ModelCard
 from unshaken.models.hubs.from_timm import timm_card
 from unshaken.models.hubs.processor import Processor, cropping, plain_resize, refusal
 
 RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 USUAL_SHARE = 224 / 256  # some processors crop to this without a setting that says so
+CODE_KEYS = ("auto_map", "implementation", "kernel_config", "quantization")
+LABEL_KEYS = ("id2label", "label2id")
 
 
 class HuggingFace:
-    def card(self, name: str) -> Card:
+    """This hub loads transformers classifiers, and never runs a repository's own code."""
+
+    def card(self, name: str) -> ModelCard:
         from transformers import AutoImageProcessor
 
         config = _config(name)
@@ -35,24 +39,24 @@ class HuggingFace:
             card = _card(f"hf:{name}", theirs, getattr(config, "num_channels", 3), names)
         return replace(card, blueprint=_only_structure(config.to_dict()))
 
-    def build(self, name: str, order: Order) -> nn.Module:
+    def build(self, name: str, request: BuildRequest) -> nn.Module:
         from transformers import AutoConfig
         from transformers import AutoModelForImageClassification as Classifier
 
-        settings = _only_structure(order.blueprint or _config(name).to_dict())
+        settings = _only_structure(request.blueprint or _config(name).to_dict())
         config = AutoConfig.for_model(
-            **settings | ({"num_labels": order.classes} if order.classes else {})
+            **settings | ({"num_labels": request.classes} if request.classes else {})
         )
-        if not order.trained:
+        if not request.trained:
             return Classifier.from_config(config, trust_remote_code=False).float()
-        with _without_chatter():
+        with _quietly():
             model, outcome = Classifier.from_pretrained(
                 name,
-                **({"config": config, "ignore_mismatched_sizes": True} if order.classes else {}),
+                **({"config": config, "ignore_mismatched_sizes": True} if request.classes else {}),
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-        if not order.classes and outcome["missing_keys"]:
+        if not request.classes and outcome["missing_keys"]:
             raise InputError(f"hf:{name} has no trained classifier. Fine-tune it first.")
         return model.float()
 
@@ -63,7 +67,7 @@ def _config(name: str) -> Any:
     return AutoConfig.from_pretrained(name.removesuffix(UNTRAINED), trust_remote_code=False)
 
 
-def _card(name: str, theirs: Any, channels: int, class_names: list[str] | None) -> Card:
+def _card(name: str, theirs: Any, channels: int, class_names: list[str] | None) -> ModelCard:
     steps = theirs.to_dict()
     if {"AutoImageProcessor", "AutoFeatureExtractor"} & set(steps.get("auto_map") or ()):
         # transformers has put one of its own classes in the place of the repository's.
@@ -83,7 +87,7 @@ def _card(name: str, theirs: Any, channels: int, class_names: list[str] | None) 
     plain = plain_resize(name, processor.sides(), channels, _interpolation(theirs))
     if getattr(theirs, "backend", None) != "pil":
         plain = plain.but(library="torch")
-    return processor.card(_framings(plain, steps), class_names)
+    return processor.card(_possible_resizes(plain, steps), class_names)
 
 
 def _interpolation(theirs: Any) -> str:
@@ -92,8 +96,8 @@ def _interpolation(theirs: Any) -> str:
     return RESAMPLING[stated] if isinstance(stated, int) else stated or "bilinear"
 
 
-def _framings(plain: Resize, steps: dict[str, Any]) -> Iterator[Resize]:
-    """Every reading of the settings, the likelier first: each processor class has its own."""
+def _possible_resizes(plain: Resize, steps: dict[str, Any]) -> Iterator[Resize]:
+    """Yield each resize that the settings could mean, likeliest first. Processors differ."""
     sides = plain.sides
     size = _pair(steps.get("size")) or sides
     shares = [steps.get("crop_pct") or 1, 1, USUAL_SHARE]
@@ -124,8 +128,8 @@ def _pair(size: int | dict[str, int] | None) -> tuple[int, int] | None:
 
 
 @contextmanager
-def _without_chatter() -> Iterator[None]:
-    """transformers would draw a bar, and warn about the head that was replaced on purpose."""
+def _quietly() -> Iterator[None]:
+    """Hide transformers' progress bar, and its warning about the head that we replaced."""
     from transformers.utils import logging
 
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -140,17 +144,10 @@ def _without_chatter() -> Iterator[None]:
 
 
 def _only_structure(config: Blueprint) -> Blueprint:
-    """Without labels, and without the keys that can make transformers fetch and run code."""
-    unwanted = (
-        "auto_map",
-        "implementation",
-        "kernel_config",
-        "quantization",
-        "id2label",
-        "label2id",
-    )
+    """Drop the labels, and the keys that can make transformers fetch and run code."""
     return {
         key: _only_structure(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if not str(key).startswith("_") and not any(word in str(key) for word in unwanted)
+        if not str(key).startswith("_")
+        and not any(word in str(key) for word in CODE_KEYS + LABEL_KEYS)
     }

@@ -1,4 +1,4 @@
-"""timm:NAME."""
+"""Load the models that are named timm:NAME."""
 
 import math
 from collections.abc import Iterator
@@ -9,12 +9,14 @@ from torch import nn
 
 from unshaken.data import Resize
 from unshaken.errors import unknown
-from unshaken.models.hubs.base import UNTRAINED, Card, Order
+from unshaken.models.hubs.base import UNTRAINED, BuildRequest, ModelCard
 from unshaken.models.hubs.processor import Processor, cropping, plain_resize
 
 
 class Timm:
-    def card(self, name: str) -> Card:
+    """This hub loads timm's models, from its registry or a repository."""
+
+    def card(self, name: str) -> ModelCard:
         import timm
         from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
 
@@ -27,27 +29,27 @@ class Timm:
             names = ImageNetInfo(subset).label_descriptions()
         return timm_card(f"timm:{name}", resolve_data_config(pretrained_cfg=settings), names)
 
-    def build(self, name: str, order: Order) -> nn.Module:
+    def build(self, name: str, request: BuildRequest) -> nn.Module:
         import timm
 
         name = name.removesuffix(UNTRAINED)
         known = None if ":" in name else timm.get_pretrained_cfg(name)
-        options = {"img_size": order.shape[1:]} if known and known.fixed_input_size else {}
-        return timm.create_model(name, order.trained, num_classes=order.classes, **options)
+        options = {"img_size": request.shape[1:]} if known and known.fixed_input_size else {}
+        return timm.create_model(name, request.trained, num_classes=request.classes, **options)
 
 
-def timm_card(name: str, steps: dict[str, Any], class_names: list[str] | None) -> Card:
-    """From timm's data config, which transformers also uses for the timm models that it wraps."""
+def timm_card(name: str, steps: dict[str, Any], class_names: list[str] | None) -> ModelCard:
+    """Read timm's data config, which transformers also uses for the timm models that it wraps."""
     from timm.data import create_transform
 
     def process(image: Any) -> torch.Tensor:
         return create_transform(**steps)(image / 255 if torch.is_tensor(image) else image)
 
     processor = Processor(name, process, steps["input_size"][0], (*steps["mean"], *steps["std"]))
-    return processor.card(_framings(name, steps), class_names)
+    return processor.card(_possible_resizes(name, steps), class_names)
 
 
-def _framings(name: str, steps: dict[str, Any]) -> Iterator[Resize]:
+def _possible_resizes(name: str, steps: dict[str, Any]) -> Iterator[Resize]:
     channels, height, width = steps["input_size"]
     kept, mode = steps["crop_pct"], steps["crop_mode"]
     resize = plain_resize(name, (height, width), channels, steps["interpolation"])

@@ -1,17 +1,19 @@
-"""torchvision:NAME."""
+"""Load the models that are named torchvision:NAME."""
 
 from typing import Any
 
 from torch import nn
 
 from unshaken.errors import unknown
-from unshaken.models.hubs.base import UNTRAINED, Card, Order
+from unshaken.models.hubs.base import UNTRAINED, BuildRequest, ModelCard
 from unshaken.models.hubs.processor import Processor, plain_resize
 from unshaken.models.weights import without_other_head
 
 
 class Torchvision:
-    def card(self, name: str) -> Card:
+    """This hub loads torchvision's classifiers, with their default or named weights."""
+
+    def card(self, name: str) -> ModelCard:
         weights = self._weights(name)
         steps = weights.transforms()
         label, side = f"torchvision:{name}", steps.crop_size[0]
@@ -20,17 +22,19 @@ class Torchvision:
         resize = plain.but(kept=side / steps.resize_size[0])
         return processor.card([resize], weights.meta["categories"])
 
-    def build(self, name: str, order: Order) -> nn.Module:
+    def build(self, name: str, request: BuildRequest) -> nn.Module:
         from torchvision.models import get_model
 
         weights, network = self._weights(name), name.partition(".")[0]
-        options: dict[str, Any] = {"num_classes": order.classes or len(weights.meta["categories"])}
+        options: dict[str, Any] = {
+            "num_classes": request.classes or len(weights.meta["categories"])
+        }
         if network.startswith("vit_"):
-            options["image_size"] = order.shape[1]
+            options["image_size"] = request.shape[1]
         if network in ("googlenet", "inception_v3"):  # as get_model sets them for trained weights
-            options |= {"transform_input": True, "init_weights": not order.trained}
+            options |= {"transform_input": True, "init_weights": not request.trained}
         model = get_model(network, **options)
-        if order.trained:
+        if request.trained:
             state = weights.get_state_dict(check_hash=True, weights_only=True)
             model.load_state_dict(without_other_head(state, model, options["num_classes"]))
         return model

@@ -1,4 +1,4 @@
-"""A network's preprocessing, measured on its publisher's processor and checked against it.
+"""Infer a network's preprocessing by running its publisher's processor on test pictures.
 
 Settings alone are not enough: each processor reads them its own way, and some take steps that no
 setting names.
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from unshaken.data.resize import Interpolation, Pair, Resize
 from unshaken.errors import InputError, first_line
-from unshaken.models.hubs.base import Card
+from unshaken.models.hubs.base import ModelCard
 from unshaken.models.preprocessing import Preprocessing
 from unshaken.parsing import LARGEST_SCALING
 
@@ -39,16 +39,17 @@ def plain_resize(name: str, sides: Pair, channels: int, interpolation: str) -> R
 
 
 def cropping(resize: Resize, shares: tuple[float, float]) -> Resize:
-    """With a crop that keeps these shares of height and width, in the plainest fields that do."""
+    """Set the crop to keep these fractions of height and width, using `kept` where possible."""
     if shares[0] == shares[1] and (shares[0] == 1 or not resize.stretch):
         return resize.but(kept=shares[0])
     return resize.but(shares=shares)
 
 
 class Processor:
-    """`process` turns a picture into the network's input, or bytes if no picture has `channels`.
+    """This probes a publisher's image processor, `process`, to find our equivalent of it.
 
-    `stated` holds the published means and deviations, which give a measured value its last digits.
+    `process` takes a picture, or a byte tensor if no picture has that many `channels`. `stated`
+    holds the published means and deviations, which give a measured value its last digits.
     """
 
     def __init__(
@@ -58,14 +59,14 @@ class Processor:
         self._flat, self._noisy = cache(self._from_flat), cache(self._from_noise)
 
     def sides(self) -> Pair:
-        """The height and width of what it gives."""
+        """Return the height and width of the processor's output."""
         wide, tall = self._flat(0), self._flat(255, (48, 32))
         if wide.shape != tall.shape:
             raise refusal(self._name, "gives each picture a size of its own, not one for all")
         return wide.shape[1], wide.shape[2]
 
-    def card(self, resizes: Iterable[Resize], class_names: Sequence[str] | None) -> Card:
-        """With the first of `framings` that gives what the publisher's processor gives."""
+    def card(self, resizes: Iterable[Resize], class_names: Sequence[str] | None) -> ModelCard:
+        """Build the model card from the first of `resizes` that reproduces the processor."""
         mean, std, bgr = self._scaling()
         offset, scale = (255 * torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
 
@@ -80,13 +81,13 @@ class Processor:
 
         closest = math.inf
         for resize in resizes:
-            errors = (error(resize, size) for size in _telling_sizes(resize))
+            errors = (error(resize, size) for size in _probe_sizes(resize))
             excess = next((each for each in errors if not each <= TOLERANCE), None)
             if excess is None:
                 preprocessing = Preprocessing(
                     resize=resize, class_names=class_names or None, synonyms=True
                 )
-                return Card(mean, std, preprocessing, bgr=bgr)
+                return ModelCard(mean, std, preprocessing, bgr=bgr)
             closest = min(closest, excess)
         raise refusal(
             self._name,
@@ -95,7 +96,7 @@ class Processor:
         )
 
     def _scaling(self) -> tuple[tuple[float, ...], tuple[float, ...], bool]:
-        """The mean, deviation and channel order that explain what becomes of flat colours."""
+        """Infer the mean, deviation and channel order from the output for flat colours."""
         height, width = self.sides()
         red = (255, *[0] * (self._channels - 1))
         flats = self._flat(0), self._flat(255, (48, 32)), self._flat(red)
@@ -114,7 +115,7 @@ class Processor:
         return mean, std, bgr
 
     def _tidy(self, value: float) -> float:
-        """Without the noise of float32: 0.485, not 0.48500001."""
+        """Remove float32 rounding noise: 0.485, not 0.48500001."""
         close = (float(each) for each in self._stated if math.isclose(each, value, rel_tol=2e-6))
         return next(close, float(f"{value:.6g}") + 0.0)  # the sum turns -0.0 into 0.0
 
@@ -149,8 +150,8 @@ def _as_image(pixels: np.ndarray) -> Image.Image | Tensor:
     return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
-def _telling_sizes(resize: Resize) -> list[Pair]:
-    """A wide picture and a smaller, tall one, on which each way of rounding gives another result.
+def _probe_sizes(resize: Resize) -> list[Pair]:
+    """Choose a wide and a smaller, tall size on which the ways of rounding differ most.
 
     Their sides are odd, so that no new pixel lies exactly between two old ones.
     """
