@@ -82,9 +82,9 @@ def test_the_recipes_are_the_papers_settings():
     _, wrn = method_in("nuat-wrn", "NuAT2", "NuAT2")
     rates = [wrn.lr * at_epoch(wrn.schedule, epoch, 55) for epoch in (20, 35, 40, 41, 46)]
     assert rates == pytest.approx([0.1, 0.025, 0.025, 0.0025, 0.00025], rel=1e-4)
-    assert at_epoch(wrn.consistency_weight, 11, 55) == pytest.approx(0.8)
+    assert at_epoch(wrn.loss[1].weight, 11, 55) == pytest.approx(0.8)
     _, hybrid = method_in("nuat-hybrid", "80 epochs", "80 epochs")
-    weights = [at_epoch(hybrid.consistency_weight, epoch, 80) for epoch in (10, 20, 50)]
+    weights = [at_epoch(hybrid.loss[1].weight, epoch, 80) for epoch in (10, 20, 50)]
     assert weights == pytest.approx([0.7, 1.4, 2.45]) and hybrid.attack.bar == (0.9, 1.1)
     _, fbf = method_in("nuat-imagenet", "FBF", "FBF")
     rates = [fbf.lr * at_epoch(fbf.schedule, epoch, 15) for epoch in (0, 1, 6, 12)]
