@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from toys import codes, patterns, tiny_cnn
+from toys import Around, codes, patterns, tiny_cnn
 
 import unshaken
 from unshaken.findings import finding
@@ -121,3 +121,13 @@ def test_a_collapse_needs_a_fall_beyond_chance(before, after, images, found):
 def test_the_advice_on_a_collapse_fits_the_method(method, advice):
     (found,) = training_findings(plan_for(method), 5, Best(2, (True, 0.5)), 4, False)
     assert advice in found and ("fast" in found) == (method == "fbf")
+
+
+@pytest.mark.parametrize(("hits", "found"), [(2, True), (20, False)])
+def test_chance_level_follows_the_classes_shares(hits, found):
+    """A tenth of the images are of class 1. The model says so of 20, of which `hits` are right."""
+    labels, answers = (torch.arange(400) < 40).long(), torch.zeros(400)
+    answers[40 - hits : 60 - hits] = 1
+    model = Around(nn.Flatten(), after=lambda x: torch.stack([1 - x[:, 0], x[:, 0]], 1))
+    images = answers.view(-1, 1, 1, 1).expand(-1, 3, 8, 8)
+    assert ("at-chance" in codes(unshaken.evaluate(model, (images, labels), eps=0))) == found

@@ -245,3 +245,19 @@ def test_a_renamed_method_gets_the_defaults_of_the_preset_that_it_came_from():
     mine = unshaken.method("fast", name="mine", lr=0.01)
     adapted = mine.with_defaults(lr=0.5, warmup=0.5)
     assert (adapted.lr, adapted.warmup) == (0.01, 0.5)
+
+
+def test_a_teacher_in_eval_mode_is_not_trained():
+    class Distillation(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.teacher, self.scale = tiny_cnn(3, seed=1).eval(), nn.Parameter(torch.ones(()))
+
+        def forward(self, step):
+            wanted = self.scale * self.teacher(step.images["clean"])
+            return (step.logits("adversarial") - wanted).square().mean()
+
+    method = unshaken.method("fbf").adding(term := Distillation())
+    run = unshaken.train(tiny_cnn(3), patterns(60, 3), method=method, eps=0.01, epochs=2)
+    trained = run.parts["Distillation"]
+    assert same_weights(trained.teacher, term.teacher) and trained.scale != 1

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import random
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +27,15 @@ def stop(_):
     raise KeyboardInterrupt
 
 
-def network(activation=torch.relu, dropout=0.1):
-    body = nn.Sequential(nn.Flatten(), nn.Linear(192, 16), nn.Dropout(dropout))
+def network(activation=torch.relu, dropout=0.1, momentum=0.1, trains=True):
+    linear, norm = nn.Linear(192, 16).requires_grad_(trains), nn.BatchNorm1d(16, momentum=momentum)
+    body = nn.Sequential(nn.Flatten(), linear, norm, nn.Dropout(dropout))
     return nn.Sequential(Around(body, after=activation), nn.Linear(16, 3)).train()
 
 
-@pytest.mark.parametrize("change", [{"activation": torch.tanh}, {"dropout": 0.5}])
+@pytest.mark.parametrize(
+    "change", [{"activation": torch.tanh}, {"dropout": 0.5}, {"momentum": 0.9}, {"trains": False}]
+)
 def test_a_changed_network_is_refused_and_the_run_stays_whole(change):
     start = network()
     with pytest.raises(KeyboardInterrupt):
@@ -42,6 +46,19 @@ def test_a_changed_network_is_refused_and_the_run_stays_whole(change):
     assert same_weights(resumed.model, unshaken.train(start, DATA, **QUICK).model)
     with pytest.raises(InputError, match="The network has changed"):
         unshaken.load("run", model=network(torch.tanh))
+
+
+@pytest.mark.parametrize("generator", [random, np.random])
+def test_a_network_that_draws_from_python_or_numpy_resumes_to_the_same_bits(generator):
+    start = network(lambda features: features * (1 + (generator.random() > 0.5)))
+    generator.seed(5)
+    expected = generator.random()
+    generator.seed(5)
+    with pytest.raises(KeyboardInterrupt):
+        unshaken.train(start, DATA, **QUICK, out="run", callbacks=stop)
+    resumed = unshaken.resume("run", model=start, data=DATA)
+    assert same_weights(resumed.model, unshaken.train(start, DATA, **QUICK).model)
+    assert generator.random() == expected  # the caller's own sequence goes on
 
 
 def test_changed_test_images_never_become_the_runs_verdict(command, npz):

@@ -2,6 +2,9 @@
 
 import json
 import pickle
+import shutil
+from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -49,6 +52,20 @@ def test_every_form_of_a_model_knows_its_training_images():
     assert seen("small-cnn", mixed, weights="m.safetensors") == [90]
     assert seen(run.model, patterns(10, 3, seed=5)) == []
     assert seen(unshaken.export("run", "bare.pt2", fingerprints=False), DATA, trust=True) == []
+
+
+def test_weights_that_leave_their_run_keep_its_images_and_activation():
+    run = unshaken.train("small-cnn", DATA, **QUICK, activation="silu", out="run")
+    shutil.copy("run/best.safetensors", "copy.safetensors")
+    assert seen("small-cnn", DATA, weights="copy.safetensors") == [90]
+    copied = ModelSpec("small-cnn", "copy.safetensors").as_saved((3, 8, 8))
+    assert_close(copied(DATA[0]), run.model(DATA[0]))
+
+
+def test_test_images_that_chose_a_checkpoint_are_known_after_more_training(npz):
+    first = unshaken.train("small-cnn", npz, select_on="test", **QUICK).model
+    second = unshaken.train(first, npz, **QUICK).model
+    assert seen(second, npz) == [len(np.load(npz)["y_test"])]
 
 
 @pytest.mark.parametrize("size", [None, 6])
@@ -115,7 +132,7 @@ def test_the_fit_finds_the_temperature_that_made_the_labels(temperature):
 
 
 def test_a_few_right_answers_do_not_prove_certainty():
-    logits, labels = torch.eye(2).repeat(5, 1), torch.arange(10) % 2
+    logits, labels = 2 * torch.eye(2).repeat(5, 1), torch.arange(10) % 2
     assert (logits / fit_temperature(logits, labels)).softmax(1).max() == pytest.approx(
         23 / 24, 1e-3
     )
@@ -162,6 +179,43 @@ def test_a_linear_head_holds_its_calibration_in_its_own_weights():
     )
     temperature = run.history[run.best_epoch - 1]["temperature"]
     assert_close(raw.model(DATA[0]) / temperature, run.model(DATA[0]))
+
+
+@pytest.mark.parametrize("head", [nn.Linear, Cosine])
+@pytest.mark.parametrize("last", [nn.Softmax(1), nn.LogSoftmax(1), nn.Sigmoid()])
+def test_calibration_leaves_probabilities_as_probabilities(head, last):
+    network = tiny_cnn(3)
+    network[-1] = nn.Sequential(head(128, 3), last)
+    output = unshaken.train(network, DATA, **QUICK).model(DATA[0])
+    values = output.exp() if isinstance(last, nn.LogSoftmax) else output
+    assert 0 <= values.min() <= values.max() <= 1
+    if not isinstance(last, nn.Sigmoid):
+        assert_close(values.sum(1), torch.ones(90))
+
+
+def with_frozen_head():
+    network = tiny_cnn(3)
+    network[-1].requires_grad_(False)
+    return network
+
+
+@pytest.mark.parametrize("container", [dict, SimpleNamespace, namedtuple("Output", "logits")])
+def test_calibration_keeps_the_models_own_output_object(container):
+    bare = unshaken.train(Around(with_frozen_head()), DATA, **QUICK).model
+    wrapped = Around(with_frozen_head(), after=lambda logits: container(logits=logits))
+    output = unshaken.train(wrapped, DATA, **QUICK).model(DATA[0])
+    assert type(output) is container
+    assert_close(output["logits"] if container is dict else output.logits, bare(DATA[0]))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_with_a_calibrating_hook_scripts_and_trains_inside_another():
+    model = unshaken.train(with_frozen_head(), DATA, **QUICK).model
+    assert model._forward_hooks
+    assert_close(torch.jit.script(model)(DATA[0]), model(DATA[0]))
+    run = unshaken.train(nn.Sequential(model), DATA, **QUICK, out="run")
+    loaded = unshaken.load("run", model=nn.Sequential(with_frozen_head()))
+    assert_close(loaded(DATA[0]), run.model(DATA[0]))
 
 
 def directions(count=200):

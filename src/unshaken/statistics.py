@@ -40,3 +40,10 @@ def nearly_one_class(predictions: Tensor, labels: Tensor) -> bool:
     """Whether the predictions leave their commonest class far less often than the labels do."""
     predicted, labelled = (len(each) - int(each.bincount().max()) for each in (predictions, labels))
     return labelled >= 3 and 5 * predicted < labelled  # a good model can miss one or two
+
+
+def agreement_by_chance(predictions: Tensor, labels: Tensor) -> float:
+    """The accuracy of the same predictions in a random order. One class alone gives no evidence."""
+    size = int(max(predictions.max(), labels.max())) + 1
+    predicted, labelled = (each.bincount(minlength=size) for each in (predictions, labels))
+    return int(predicted @ labelled) / len(labels) ** 2 if labelled.count_nonzero() > 1 else 0.0

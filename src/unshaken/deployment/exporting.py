@@ -24,7 +24,6 @@ from unshaken.runtime.hardware import at_least_two, logits_in
 from unshaken.settings import with_keywords
 
 CHECKED_BATCH_SIZES = (1, 3, 8)
-MOST_FINGERPRINT_BYTES = 90 * 10**6  # a safetensors header holds 100 MB
 RUN_FILES = ("best", "last", "state", "seen", "splits", "gallery")
 TOLERANCE = 1e-3  # of the logits' spread
 
@@ -87,10 +86,10 @@ def _provenance(loaded: LoadedModel, fingerprints: bool) -> Provenance:
     provenance = loaded.provenance
     if not fingerprints:
         return provenance.but(fingerprints="", digests=())
-    if len(provenance.fingerprints) > MOST_FINGERPRINT_BYTES:
+    if not provenance.fits_in_a_header:
         raise InputError(
-            "The fingerprints of the training images would take over "
-            f"{MOST_FINGERPRINT_BYTES // 10**6} MB. Add --no-fingerprints, or fingerprints=False."
+            "The fingerprints of the training images are too many for a file's header. "
+            "Add --no-fingerprints, or fingerprints=False."
         )
     return provenance
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from unshaken.errors import require
 from unshaken.models import Standardised
 from unshaken.models.calibration import temperature_of
-from unshaken.models.metadata import Metadata, Outputs
+from unshaken.models.metadata import Metadata, WeightsMetadata
 from unshaken.runs.files import snapshot
 from unshaken.runtime import duplicate
 from unshaken.runtime.hardware import logits_in
@@ -55,7 +55,7 @@ def as_weights(model: nn.Module, example: Tensor, metadata: Metadata) -> Exporte
     blank = duplicate(model)
     network = blank.network if isinstance(blank, Standardised) else blank
     metadata = metadata.but(**blank.scaling) if isinstance(blank, Standardised) else metadata
-    text = metadata.as_text() | Outputs(temperature=temperature_of(blank)).as_text()
+    text = metadata.as_text() | WeightsMetadata(temperature=temperature_of(blank)).as_text()
     text |= {"format": "pt"}  # the transformers library requires this key
     content = safetensors.torch.save(snapshot(network.state_dict()), text)
     for tensor in network.state_dict().values():

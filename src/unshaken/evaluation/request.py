@@ -91,7 +91,8 @@ def open_request(
                 _check_unchanged(loaded, labelled)
             images = read_files(labelled.select(rows), display, world, keep=world.size == 1)
             found = [*loaded.provenance.found, *_sample_findings(images, labelled, options)]
-            if count := loaded.provenance.count_seen(images, whole.images):
+            already_said = any(each.code == "selected-on-test" for each in found)
+            if not already_said and (count := loaded.provenance.count_seen(images, whole.images)):
                 found.append(findings.seen_in_training(count, len(images)))
             sample = _describe_sample(images, labelled, options)
             yield replace(whole, images=images, findings=found, sample=sample), target_model

@@ -14,7 +14,7 @@ from unshaken.evaluation import findings
 from unshaken.evaluation.chunks import ChunkResult
 from unshaken.findings import Finding, to_stored
 from unshaken.runs.folder import versions
-from unshaken.statistics import nearly_one_class, wilson_interval
+from unshaken.statistics import agreement_by_chance, nearly_one_class, wilson_interval
 from unshaken.threats import Threat
 
 FORMAT = 1
@@ -196,10 +196,11 @@ def _prediction_findings(predictions: Tensor, labels: Tensor, classes: int) -> l
     found = [findings.NAN_OUTPUT] if (predictions < 0).any() else []
     correct, count = int((predictions == labels).sum()), len(labels)
     low, high = wilson_interval(correct, count)
+    chance = max(1 / classes, agreement_by_chance(predictions + 1, labels + 1))
     if count >= 8 and nearly_one_class(predictions + 1, labels):
         found.append(findings.CONSTANT)
     # A small sample can score at chance by luck, so the interval must also exclude a good model.
-    elif count >= 8 and low <= 1 / classes and high < (1 + 1 / classes) / 2:
+    elif count >= 8 and low <= chance and high < (1 + chance) / 2:
         found.append(findings.AT_CHANCE)
     return found
 

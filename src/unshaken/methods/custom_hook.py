@@ -54,7 +54,10 @@ class UserHook(Hook):
         self._call("after_epoch", figures)
 
     def parameters(self) -> list[nn.Parameter]:
-        return [each for each in self._call("parameters") or () if each.requires_grad]
+        """Not those of a module in eval mode, such as a teacher."""
+        layers = self.owner.modules() if isinstance(self.owner, nn.Module) else ()
+        fixed = {p for layer in layers if not layer.training for p in layer.parameters(False)}
+        return [p for p in self._call("parameters") or () if p.requires_grad and p not in fixed]
 
     def state_dict(self) -> State:
         """With its plain attributes, and one for each process, whose tables may differ."""

@@ -1,33 +1,48 @@
 """Calibrate probabilities by temperature scaling (Guo et al., 2017). No prediction changes."""
 
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+import copy
+from collections.abc import Mapping, MutableMapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unshaken.runtime import Runtime, isolated
+from unshaken.runtime import Runtime, graph, isolated
 from unshaken.runtime.hardware import logits_in
 from unshaken.runtime.precision import full_precision
 
-LOWEST, HIGHEST = 0.05, 10.0
+LOWEST, HIGHEST = 0.01, 10.0
 MOST_HEADS = 2  # a distilled transformer averages two
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     """Find the divisor of the logits that maximises the likelihood of the labels."""
-    logits = logits.double().nan_to_num(0.0, 0.0, 0.0)
+    logits = _as_logits(logits.double()).nan_to_num(0.0, 0.0, 0.0)
     # Platt's targets: a few images that are all right do not prove certainty.
     smoothing = 1 / (len(labels) + 2)
     targets = F.one_hot(labels, logits.shape[1]) * (1 - smoothing) + smoothing / logits.shape[1]
     low, high = LOWEST, HIGHEST
-    for _ in range(14):  # the likelihood has one peak, so its slope says on which side it lies
+    for _ in range(15):  # the likelihood has one peak, so its slope says on which side it lies
         middle = (low * high) ** 0.5
         too_sure = (((logits / middle).softmax(1) - targets) * logits).sum() > 0
         low, high = (middle, high) if too_sure else (low, middle)
     return round((low * high) ** 0.5, 4)
+
+
+def _as_logits(output: Tensor) -> Tensor:
+    """The logarithm of probabilities, and any other output as it is."""
+    sums_to_one = (output >= 0).all() and ((output.sum(1) - 1).abs() < 0.02).all()
+    return output.clamp_min(1e-30).log() if sums_to_one else output
+
+
+def takes_hook(model: nn.Module, example: Tensor) -> bool:
+    """TorchScript takes no hooks, and dividing probabilities would leave them no probabilities."""
+    with isolated(0, example.device):
+        output = Runtime(example.device).forward(model, example.detach().requires_grad_())
+    last = {graph.kind(node) for node in graph.nodes(output, until=graph.LAYERS)}
+    squashed = last & {"Softmax", "LogSoftmax", "Sigmoid"}
+    return not squashed and not isinstance(model, torch.jit.ScriptModule)
 
 
 @torch.no_grad()
@@ -39,7 +54,7 @@ def head_tensors(probe: nn.Module, example: Tensor) -> list[str]:
 
     def forward() -> Tensor:
         with isolated(0, example.device), torch.no_grad(), full_precision():
-            return Runtime(example.device).forward(probe, example)
+            return _as_logits(Runtime(example.device).forward(probe, example))
 
     classes = forward().shape[1]
     heads = [
@@ -68,25 +83,37 @@ def with_head_divided(
     return {**weights, **{name: weights[name] / temperature for name in head}}
 
 
-@dataclass(frozen=True)
-class _Divide:
-    temperature: float
-
-    def __call__(self, _model: nn.Module, _inputs: object, output: object) -> Tensor:
-        return logits_in(output) / self.temperature
-
-
 def temperature_of(model: nn.Module) -> float:
-    hooks = model._forward_hooks.values()
-    return next((hook.temperature for hook in hooks if isinstance(hook, _Divide)), 1.0)
+    return vars(model).get("unshaken_temperature", 1.0)
 
 
 def set_temperature(model: nn.Module, temperature: float) -> nn.Module:
     """Divide the logits in a forward hook, for a model whose weights cannot absorb the scale."""
-    for key, hook in list(model._forward_hooks.items()):
-        if isinstance(hook, _Divide):
-            del model._forward_hooks[key]
-    if temperature != 1:
-        with suppress(RuntimeError):  # TorchScript takes no hooks
-            model.register_forward_hook(_Divide(temperature))
+    for layer in model.modules():
+        if vars(layer).pop("unshaken_temperature", None):
+            hooks = layer._forward_hooks
+            del hooks[next(key for key, hook in hooks.items() if hook is _divide)]
+    if temperature != 1 and not isinstance(model, torch.jit.ScriptModule):
+        vars(model)["unshaken_temperature"] = temperature
+        model.register_forward_hook(_divide)
     return model
+
+
+def _divide(model: Any, _inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    """The annotations let TorchScript compile this with a model that returns a tensor."""
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        return _with_logits(output, logits_in(output) / model.unshaken_temperature)
+    return output / model.unshaken_temperature
+
+
+def _with_logits(output: Any, logits: Tensor) -> Any:
+    if isinstance(output, Tensor):
+        return logits
+    if hasattr(output, "_replace"):
+        return output._replace(logits=logits)
+    output = copy.copy(output)
+    if isinstance(output, MutableMapping):
+        output["logits"] = logits
+    else:
+        object.__setattr__(output, "logits", logits)  # it may be a frozen dataclass
+    return output

@@ -77,15 +77,22 @@ class Metadata(Settings):
             )
 
 
-class Outputs(Settings):
-    """A weights file stores this: the temperature, and a signature of the expected logits."""
+class WeightsMetadata(Settings):
+    """What a weights file needs to say about itself, if it is to be used outside its run."""
 
     temperature: Positive = 1.0
     """Divide the logits by this. It is 1 if the head's weights hold the calibration already."""
     signature: dict[str, Any] = Field(default_factory=dict)
+    """The logits that a user's network gave with these weights."""
+    activation: str | None = None
+    provenance: Provenance = Provenance()
 
     def as_text(self) -> dict[str, str]:
-        return {} if self == Outputs() else {OUTPUTS: self.model_dump_json()}
+        return (
+            {}
+            if self == WeightsMetadata()
+            else {OUTPUTS: self.model_dump_json(exclude_defaults=True)}
+        )
 
     @classmethod
     def read(cls, text: Mapping[str, str], path: Path) -> Self:

@@ -14,6 +14,7 @@ from unshaken.findings import Finding
 from unshaken.settings import Settings
 
 ATTRIBUTE = "unshaken_provenance"
+MOST_FINGERPRINT_BYTES = 90 * 10**6  # a safetensors header holds 100 MB
 
 
 class Provenance(Settings):
@@ -50,6 +51,10 @@ class Provenance(Settings):
     @property
     def found(self) -> list[Finding]:
         return findings.from_stored(dict(self))
+
+    @property
+    def fits_in_a_header(self) -> bool:
+        return len(self.fingerprints) <= MOST_FINGERPRINT_BYTES
 
     def having_seen(self, *fingerprints: Tensor) -> Self:
         every = torch.cat([self.seen, *(each.flatten() for each in fingerprints)]).unique()

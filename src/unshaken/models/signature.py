@@ -36,12 +36,16 @@ def signature(model: nn.Module, shape: Shape) -> Signature:
         "random": not _alike(_logits(probe.eval(), images, seed=1), plain, SAME_MACHINE),
         "eval": plain.tolist(),
         "train": training.tolist() if repeats else None,
+        "frozen": [at for at, p in enumerate(model.parameters()) if not p.requires_grad],
+        "momenta": [layer.momentum for layer in model.modules() if isinstance(layer, _NormBase)],
     }
 
 
 def computes_alike(found: Signature, saved: Signature, in_training: bool) -> bool:
     if not found or not saved:
         return True
+    if in_training and any([*found[key]] != [*saved[key]] for key in ("frozen", "momenta")):
+        return False
     if found["machine"] != saved["machine"]:  # which may draw other random numbers
         modes, tolerance = [] if saved["random"] else ["eval"], OTHER_MACHINE
     else:

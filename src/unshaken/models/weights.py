@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from unshaken.errors import InputError
 from unshaken.models.layers import Standardised
-from unshaken.models.metadata import Metadata, Outputs
+from unshaken.models.metadata import Metadata, WeightsMetadata
 
 WRAPPING_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 # Left by DataParallel, torch.compile and Lightning modules. Longer ones are tried last.
@@ -29,7 +29,7 @@ class Weights:
     tensors: dict[str, Tensor]
     """These are the network's own tensors, without our standardising layer."""
     metadata: Metadata = field(default_factory=Metadata)
-    outputs: Outputs = field(default_factory=Outputs)
+    outputs: WeightsMetadata = field(default_factory=WeightsMetadata)
 
     def classes_for(self, network: nn.Module) -> int | None:
         """Return the size of the saved head, if it has the same name as this network's."""
@@ -88,8 +88,13 @@ def read_weights(file: str | PathLike[str]) -> Weights:
                 f"{path} holds no state dict. Save it with torch.save(model.state_dict(), ...)."
             )
     tensors, scaling = Standardised.take_apart(dict(saved))
-    metadata = Metadata.read(header, path).but(**scaling)
-    return Weights(path, tensors, metadata, Outputs.read(header, path))
+    metadata, outputs = (
+        Metadata.read(header, path).but(**scaling),
+        WeightsMetadata.read(header, path),
+    )
+    if not metadata.preprocessing.resize:  # it is no export
+        metadata = metadata.but(activation=outputs.activation, provenance=outputs.provenance)
+    return Weights(path, tensors, metadata, outputs)
 
 
 def what_is_wrong(start: bytes, error: Exception) -> str:

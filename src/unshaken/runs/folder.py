@@ -134,6 +134,6 @@ def read_with_findings(path: Path) -> dict[str, Any]:
 
 def run_of(weights: str | PathLike[str] | None) -> RunFolder | None:
     """Return the run that wrote this weights file, if the file is still in its folder."""
-    path = Path(weights or "")
+    path = Path(weights or "").expanduser().resolve()
     ours = path.name.removesuffix(".safetensors").removesuffix("-live") in ("best", "last")
     return RunFolder(path.parent) if ours and is_run(path.parent) else None

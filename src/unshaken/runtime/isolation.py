@@ -2,9 +2,11 @@
 
 import copy
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,7 @@ from unshaken.runtime import fused
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the generators, enable gradients and disable autocast. Restore them afterwards."""
     before, autocasting = random_state(device), torch.is_autocast_enabled(device.type)
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with (
             torch.inference_mode(False),
@@ -28,10 +31,14 @@ def isolated(seed: int, device: torch.device) -> Iterator[None]:
     finally:
         torch.set_autocast_enabled(device.type, autocasting)
         set_random_state(before, device)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def reseed(seed: int, device: torch.device) -> None:
-    """Seed the generators of the CPU and of this device, which `isolated` has made current."""
+    """Seed every generator that a model may draw from. `isolated` has made `device` current."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)

@@ -27,12 +27,8 @@ class Checkpointer:
     def __init__(
         self, folder: RunFolder, trainer: Trainer, selector: EpochSelector, delivery: Delivery
     ) -> None:
-        self.folder, self.trainer, self.selector, self.delivery = (
-            folder,
-            trainer,
-            selector,
-            delivery,
-        )
+        self.folder, self.trainer = folder, trainer
+        self.selector, self.delivery = selector, delivery
         self.plan, self._history = delivery.plan, HistoryWriter(folder.path)
         self._written: dict[bool, int] = {}
 
@@ -58,6 +54,13 @@ class Checkpointer:
         if (state := self.plan.world.on_leader(self._read)) is None:
             return None
         try:
+            self.plan.model.load_state_dict(state["trainer"]["model"])
+            if not computes_alike(self._signature(), state["signature"], in_training=True):
+                raise InputError(
+                    f"The network has changed: with the weights in {self.folder.path} it no longer "
+                    "computes or trains as it did. Restore its code to resume, or train into "
+                    "another folder."
+                )
             self.trainer.load_state_dict(state["trainer"])
         except RuntimeError as error:
             detail = str(error).partition("\n")[2].strip()[:200]
@@ -65,11 +68,6 @@ class Checkpointer:
                 f"The weights in {self.folder.path} do not fit this model or method. {detail} "
                 "Pass the run's own."
             ) from None
-        if not computes_alike(self._signature(), state["signature"], in_training=True):
-            raise InputError(
-                f"The network has changed: with the weights in {self.folder.path} it no longer "
-                "computes what it did. Restore its code to resume, or train into another folder."
-            )
         self.selector.load_state_dict(state["best"])
         return state
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from unshaken.data import as_floats
 from unshaken.findings import Finding
-from unshaken.models import calibration, parameter_type
-from unshaken.models.metadata import Outputs
+from unshaken.models import Provenance, calibration, parameter_type
+from unshaken.models.metadata import WeightsMetadata
 from unshaken.models.signature import signature
 from unshaken.runs import files
 from unshaken.runtime import Runtime, duplicate
@@ -30,7 +30,7 @@ class Delivery:
 
     def write(self, path: Path, weights: Weights, temperature: float) -> None:
         scaled, left = self._scaled(weights, temperature)
-        outputs = Outputs(temperature=left)
+        outputs = self._origin.but(temperature=left)
         if self.plan.has_own_network:
             model = self._calibrated(weights, temperature)
             outputs = outputs.but(signature=signature(model, self.plan.info.image_shape))
@@ -44,15 +44,28 @@ class Delivery:
 
     def _scaled(self, weights: Weights, temperature: float) -> tuple[Weights, float]:
         """The weights with the temperature in their head, and what is left to divide by."""
-        if temperature == 1 or not self._head:
-            return weights, temperature
-        return calibration.with_head_divided(weights, self._head, temperature), 1.0
+        if temperature != 1 and self._head:
+            return calibration.with_head_divided(weights, self._head, temperature), 1.0
+        return weights, temperature if temperature != 1 and self._takes_hook else 1.0
+
+    @cached_property
+    def _origin(self) -> WeightsMetadata:
+        """What a weights file must still know once it is copied out of its run."""
+        provenance = self.plan.provenance
+        known = provenance if provenance.fits_in_a_header else Provenance()
+        return WeightsMetadata(provenance=known, activation=self.plan.config.activation)
 
     @cached_property
     def _head(self) -> list[str]:
-        device, pixels = self.plan.runtime.device, self.plan.training.read(slice(2))
-        example = as_floats(pixels, parameter_type(self.plan.model)).to(device).contiguous()
-        return calibration.head_tensors(self._plain_copy(), example)
+        return calibration.head_tensors(self._plain_copy(), self._example())
+
+    @cached_property
+    def _takes_hook(self) -> bool:
+        return calibration.takes_hook(self._plain_copy(), self._example())
+
+    def _example(self) -> Tensor:
+        images = as_floats(self.plan.training.read(slice(2)), parameter_type(self.plan.model))
+        return images.to(self.plan.runtime.device).contiguous()
 
     def _plain_copy(self) -> nn.Module:
         """A copy in the plain layout, as `load` gives it. Channels-last rounds differently."""

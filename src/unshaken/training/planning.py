@@ -111,7 +111,7 @@ def make_plan(
         "precision": runtime.precision,
     }
     resolved = ResolvedConfig(**dict(config) | chosen)
-    provenance = _provenance(config, splits, resumed or run_of(config.weights) or spec)
+    provenance = _provenance(splits, resumed or run_of(config.weights) or spec)
     plan = Plan(
         resolved, info, method, threat, model, runtime, world, splits, provenance, objects.home
     )
@@ -155,11 +155,9 @@ def _checked_model(
     return model, example, classes
 
 
-def _provenance(config: Config, splits: Splits, start: RunFolder | ModelSpec) -> Provenance:
+def _provenance(splits: Splits, start: RunFolder | ModelSpec) -> Provenance:
     earlier = start.provenance() if isinstance(start, RunFolder) else start.provenance
-    seen = [splits.training.fingerprints()]
-    if config.select_on == "val":  # otherwise its verdict is labelled anyway
-        seen.append(splits.validation.fingerprints())
+    seen = splits.training.fingerprints(), splits.validation.fingerprints()
     return earlier.with_findings(()).having_seen(*seen)
 
 

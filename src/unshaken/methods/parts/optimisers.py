@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from unshaken.errors import InputError
 from unshaken.methods.parts.muon import MuonWithAdam
 from unshaken.methods.parts.perturbation import perturbable
 from unshaken.runtime import Network
@@ -91,6 +92,8 @@ def load_moments(
     optimiser: torch.optim.Optimizer, saved: dict[str, Any], device: torch.device
 ) -> None:
     states = {int(position): dict(entry) for position, entry in saved.items()}
+    if max(states, default=0) >= sum(len(group["params"]) for group in optimiser.param_groups):
+        raise InputError("The checkpoint trained more parameters. Unfreeze those that it trained.")
     optimiser.load_state_dict(optimiser.state_dict() | {"state": states})
     # Fused kernels walk raw memory, so each moment must have its weight's device and layout.
     for weight, entry in optimiser.state.items():
