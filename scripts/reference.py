@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import re
 import textwrap
 from dataclasses import fields, is_dataclass
 from itertools import pairwise
@@ -76,14 +75,23 @@ def settings_table(kind):
     return table(["Setting", "Default", "Meaning"], rows)
 
 
+def default_shown(parameter, function):
+    """Plain values stand as they are. What `resume` is not told, it takes from the run."""
+    default = parameter.default
+    if function is unshaken.resume and default and parameter.name in Config.model_fields:
+        return ...
+    plain = isinstance(default, str | int | float | tuple | dict | None)
+    return default if plain or default is parameter.empty else ...
+
+
 def signature(name, function):
     parameters = inspect.signature(function).parameters.values()
-    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
-    text = re.sub(
-        r"=<function.*?>|(?<==)Pgd\(.*?\)|World\(.*?\)|PosixPath",
-        "...",
-        str(inspect.Signature(bare)),
-    )
+    bare = [
+        each.replace(annotation=each.empty, default=default_shown(each, function))
+        for each in parameters
+        if each.name != "self"
+    ]
+    text = str(inspect.Signature(bare)).replace("Ellipsis", "...")
     return "\n".join(textwrap.wrap(name + text, 100, subsequent_indent="    "))
 
 

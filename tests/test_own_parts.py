@@ -1,6 +1,7 @@
 """A user's part is trained, saved, named and used wherever one of ours is."""
 
 import json
+import random
 import re
 from collections import Counter, deque
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 from toys import patterns, same_weights, tiny_cnn, untimed
@@ -261,3 +263,116 @@ def test_a_teacher_in_eval_mode_is_not_trained():
     run = unshaken.train(tiny_cnn(3), patterns(60, 3), method=method, eps=0.01, epochs=2)
     trained = run.parts["Distillation"]
     assert same_weights(trained.teacher, term.teacher) and trained.scale != 1
+
+
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.register_buffer("total", torch.zeros(()), persistent=False)
+
+
+class Assorted(nn.Module):
+    """Its weight comes from every kind of state that a `state_dict` leaves out."""
+
+    def __init__(self, weight=0.01):
+        super().__init__()
+        self.weight, self.inner, self.own = weight, Tally(), nn.Parameter(torch.ones(()))
+        self.adam, self.torch = torch.optim.Adam([self.own], 0.05), torch.Generator().manual_seed(1)
+        self.python, self.numpy = random.Random(1), np.random.default_rng(1)
+        self.legacy = np.random.RandomState(1)
+
+    def forward(self, step):
+        self.inner.calls += 1
+        self.inner.total += torch.rand((), generator=self.torch)
+        drawn = self.python.random() + self.numpy.random() + self.legacy.rand()
+        scale = drawn + self.inner.calls + self.inner.total.item() + self.own.item()
+        return self.weight * scale * step.logits("adversarial").square().mean()
+
+    def after_update(self, step):
+        self.own.grad = step.loss.sin()
+        self.adam.step()
+
+
+def with_terms(*terms, **options):
+    method = unshaken.method("fbf", lr=0.02).adding(*terms)
+    options = {"eps": 0.01, "epochs": 3, "batch_size": 20} | options
+    return unshaken.train(tiny_cnn(3), patterns(60, 3), method=method, **options)
+
+
+def interrupted(*terms):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        with_terms(*terms, out="run", callbacks=stop)
+
+
+def test_generators_optimisers_and_inner_counters_resume_to_the_same_bits():
+    interrupted(Assorted())
+    resumed, whole = with_terms(Assorted(), out="run"), with_terms(Assorted())
+    assert [row["loss"] for row in resumed.history] == [row["loss"] for row in whole.history]
+    assert resumed.parts["Assorted"].own == whole.parts["Assorted"].own
+
+
+def weighted(weight):
+    return lambda step: weight * step.logits("adversarial").square().mean()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "difference"),
+    [
+        (Assorted(0.01), Assorted(0.02), "arguments"),
+        (weighted(0.01), weighted(0.02), "arguments"),
+        (weighted(0.01), lambda step: 0.01 * step.logits("adversarial").abs().mean(), "code"),
+    ],
+)
+def test_another_part_of_the_same_name_is_another_run(first, second, difference):
+    interrupted(first)
+    with pytest.raises(InputError, match=f"differs in: parts' {difference}"):
+        with_terms(second, out="run")
+    assert len(with_terms(first, out="run").history) == 3
+
+
+def test_namesakes_get_their_own_columns():
+    row = with_terms(weighted(0.01), weighted(0.03), epochs=1).history[0]
+    assert row["term_<lambda>_2"] == pytest.approx(3 * row["term_<lambda>"])
+
+
+def test_a_finished_run_keeps_what_its_parts_have_learnt(idea):
+    run = with_terms(idea["CentreLoss"](3, 128), out="run")
+    saved = load_file("run/parts.safetensors")
+    assert torch.equal(saved["CentreLoss.centres"], run.parts["CentreLoss"].centres)
+
+
+def test_a_presets_watchdog_never_replaces_a_users_attack():
+    calls = []
+
+    def feeble(step):
+        calls.append(step.clock.step)
+        return step.images["clean"]
+
+    method = unshaken.method("fast", attack=feeble)
+    unshaken.train(tiny_cnn(3), patterns(90, 3), method=method, eps=0.2, epochs=9, batch_size=8)
+    assert method.watchdog is None and calls == list(range(len(calls))) and len(calls) > 80
+
+
+class Late(nn.Module):
+    def forward(self, step):
+        if not hasattr(self, "head"):
+            self.head = nn.Linear(3, 1)
+        return self.head(step.logits("adversarial")).mean()
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        (unshaken.method("fbf").adding(Late()), "made parameters after the run began"),
+        (unshaken.method("fbf", schedule=lambda _: -1.0), "not a number from 0"),
+        (unshaken.method("fbf", schedule=lambda _: None), "not a number from 0"),
+        (unshaken.method("at-te-bs", attack=lambda s: s.images["clean"]), "shows no steps"),
+    ],
+)
+def test_a_part_that_would_silently_do_nothing_is_refused(method, message):
+    with pytest.raises(InputError, match=message):
+        unshaken.train(tiny_cnn(3), patterns(60, 3), method=method, eps=0.01, epochs=1)

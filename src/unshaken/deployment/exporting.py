@@ -24,7 +24,7 @@ from unshaken.runtime.hardware import at_least_two, logits_in
 from unshaken.settings import with_keywords
 
 CHECKED_BATCH_SIZES = (1, 3, 8)
-RUN_FILES = ("best", "last", "state", "seen", "splits", "gallery")
+RUN_FILES = ("best", "last", "state", "seen", "splits", "parts", "gallery")
 TOLERANCE = 1e-3  # of the logits' spread
 
 

@@ -83,11 +83,12 @@ def evaluate(
             identity = {**hashes, "budget": budgets, "suite": suite_name, "seed": options.seed}
             sources = (entry.source.model for entry in entries if isinstance(entry, Transfer))
             identity["source model"] = [models.digest(source) for source in sources]
+            # Equal weights can hide different code, so the store also compares a few logits.
             logits = target_model.classify(request.batch(slice(PROBE_IMAGES))[0])[1]
             world.on_leader(lambda: stack.enter_context(store.evaluating(identity, logits)))
 
         builder = ResultBuilder(request.images, request.threats, request.dtype)
-        overhead = target_model.passes
+        setup_passes = target_model.passes
         display = Display(progress and world.is_leader)
         for outcome in outcomes(request, target_model, stages, options.seed, store, world, display):
             builder.add(outcome)
@@ -102,7 +103,7 @@ def evaluate(
                 target_model.classes,
                 suite=suite_name,
                 seed=options.seed,
-                passes=overhead + builder.passes,
+                passes=setup_passes + builder.passes,
                 seconds=time.monotonic() - start,
                 model={"name": loaded.name, "sha256": hashes["model"]},
                 data=_describe_data(request) | {"sha256": hashes["data"]},

@@ -26,11 +26,11 @@ class Clock:
         self.host_values: HostValues | None = None
 
     def value(self, read: Callable[[], float]) -> Scalar:
-        """A number that changes from step to step. In a recorded step, it is on the device."""
+        """Return `read()`. In a step that a GPU graph replays, it is a tensor on the device."""
         return self.host_values.value(read) if self.host_values else read()
 
     def branch(self, read: Callable[[], T]) -> T:
-        """Something that decides which work a step does. Each outcome gets its own recording."""
+        """Return `read()`, which decides what a step does. Each outcome gets its own GPU graph."""
         return self.host_values.branch(read) if self.host_values else read()
 
     @property

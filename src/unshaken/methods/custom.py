@@ -43,7 +43,7 @@ class UserPart(Part):
         return UserHook(self.name, owner, context)
 
     def feature_layers(self) -> tuple[str, ...]:
-        named = getattr(self._owner, "layers", ())  # a module may call its own submodules that
+        named = getattr(self._owner, "layers", ())  # it may be a ModuleList, which names nothing
         names = (
             [named] if isinstance(named, str) else named if isinstance(named, list | tuple) else ()
         )

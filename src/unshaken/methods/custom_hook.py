@@ -1,33 +1,31 @@
 """Run the hooks of a user's object, train its parameters, and save its state."""
 
-from collections import deque
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from unshaken.errors import InputError
+from unshaken.methods.custom_state import restore, state_of
 from unshaken.methods.hooks import Context, History, Hook, State
 from unshaken.methods.step import Step
-
-CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
 
 
 class UserHook(Hook):
     """Passes each call on to the user's object, if that has a method of the same name."""
 
     def __init__(self, name: str, owner: Any, context: Context) -> None:
-        self.owner, self._name, self._world = owner, name, context.world
+        self.owner, self._name, self._context = owner, name, context
         self._like = next(context.network.module.parameters())
         self._call("before_run", context)
         if isinstance(owner, nn.Module):
             if any(map(nn.parameter.is_lazy, owner.parameters())):
                 raise InputError(f"{name} has lazy layers. Give them their sizes in `before_run`.")
             owner.to(self._like.device, torch.promote_types(self._like.dtype, torch.float32))
+        elif not hasattr(owner, "parameters") and _holds_trainable(owner):
+            context.say(f"{name} is no nn.Module, so the parameters in it are not trained.")
 
     def before_epoch(self, history: History) -> None:
         self._call("before_epoch", history)
@@ -49,90 +47,49 @@ class UserHook(Hook):
 
     def after_step(self, step: Step) -> None:
         self._call("after_step", step)
+        if step.clock.batch == 0:
+            self._check_all_are_trained()
 
     def after_epoch(self, figures: dict[str, float]) -> None:
         self._call("after_epoch", figures)
 
     def parameters(self) -> list[nn.Parameter]:
-        """Not those of a module in eval mode, such as a teacher."""
+        """Not those of a module in eval mode, such as a teacher, or of the object's optimiser."""
         layers = self.owner.modules() if isinstance(self.owner, nn.Module) else ()
         fixed = {p for layer in layers if not layer.training for p in layer.parameters(False)}
+        for value in getattr(self.owner, "__dict__", {}).values():
+            if isinstance(value, torch.optim.Optimizer):
+                fixed |= {p for group in value.param_groups for p in group["params"]}
         return [p for p in self._call("parameters") or () if p.requires_grad and p not in fixed]
 
     def state_dict(self) -> State:
-        """With its plain attributes, and one for each process, whose tables may differ."""
+        """One state for each process, since their tables may differ."""
         try:
-            declared = _encoded(self._call("state_dict") or {})
+            state = state_of(self.owner)
         except TypeError as error:
             raise InputError(f"The state_dict of {self._name} holds {error}.") from None
-        state = {"declared": declared, "attributes": dict(self._attributes())}
-        return {"processes": self._world.all_gather(tree_map_only(Tensor, Tensor.cpu, state))}
+        world = self._context.world
+        return {"processes": world.all_gather(tree_map_only(Tensor, Tensor.cpu, state))}
 
     def load_state_dict(self, state: State) -> None:
-        ours = state["processes"][self._world.rank % len(state["processes"])]
-        for name, value in ours["attributes"].items():
-            _restore_attribute(self.owner, name, _decoded(value, self._like.device))
-        declared = _decoded(ours["declared"], self._like.device)
-        if isinstance(self.owner, nn.Module):
-            _reshape_buffers(self.owner, declared)
-        self._call("load_state_dict", declared)
+        ours = state["processes"][self._context.world.rank % len(state["processes"])]
+        restore(self.owner, ours, self._like.device)
 
-    def _attributes(self) -> Iterator[tuple[str, Any]]:
-        internal = vars(nn.Module()).keys()
-        for name, value in getattr(self.owner, "__dict__", {}).items():
-            if name not in internal:
-                with suppress(TypeError):  # a function, a file or the like, which is no state
-                    yield name, _encoded(value)
+    def _check_all_are_trained(self) -> None:
+        groups = self._context.optimiser.param_groups
+        trained = {p for group in groups for p in group["params"]}
+        if any(p.grad is not None and p not in trained for p in self.parameters()):
+            raise InputError(
+                f"{self._name} made parameters after the run began, which the optimiser does not "
+                "have. Make them in `__init__` or `before_run`."
+            )
 
     def _call(self, method: str, *arguments: object) -> Any:
         return getattr(self.owner, method)(*arguments) if hasattr(self.owner, method) else None
 
 
-def _restore_attribute(owner: Any, name: str, saved: Any) -> None:
-    """A defaultdict keeps its factory, a deque its bound, and a tensor its device."""
-    current = getattr(owner, name, None)
-    if isinstance(current, dict) and isinstance(saved, dict):
-        current.clear()
-        current.update(saved)
-    elif isinstance(current, deque):
-        setattr(owner, name, deque(saved, current.maxlen))
-    elif isinstance(current, Tensor) and isinstance(saved, Tensor):
-        current.data = saved.to(current.device)
-    else:
-        setattr(owner, name, saved)
-
-
-def _reshape_buffers(module: nn.Module, state: State) -> None:
-    """A buffer may start as None or empty, and get its shape from the first batch."""
-    for key, saved in state.items():
-        path, _, name = key.rpartition(".")
-        with suppress(AttributeError):
-            if name in (layer := module.get_submodule(path))._buffers:
-                setattr(layer, name, torch.empty_like(saved))
-
-
-def _encoded(value: Any) -> Any:
-    """In a form that JSON keeps, with the types of containers and of their keys."""
-    if isinstance(value, np.ndarray | np.generic):
-        return {"array": torch.from_numpy(np.array(value))}
-    if isinstance(value, dict):
-        return {"dict": [[_encoded(key), _encoded(each)] for key, each in value.items()]}
-    for kind, container in CONTAINERS.items():
-        if type(value) is container:
-            return {kind: [*map(_encoded, value)]}
-    if isinstance(value, Tensor):
-        return value.detach()
-    if isinstance(value, bool | int | float | str | None):
-        return value
-    raise TypeError(f"a {type(value).__name__}, which cannot be saved")
-
-
-def _decoded(value: Any, device: torch.device) -> Any:
-    if not isinstance(value, dict):
-        return value.to(device) if isinstance(value, Tensor) else value
-    ((kind, content),) = value.items()
-    if kind == "array":
-        return content.numpy()[()]
-    if kind == "dict":
-        return {_decoded(key, device): _decoded(each, device) for key, each in content}
-    return CONTAINERS[kind](_decoded(each, device) for each in content)
+def _holds_trainable(owner: object) -> bool:
+    return any(
+        isinstance(value, nn.Parameter) or (isinstance(value, nn.Module) and value.training)
+        for value in getattr(owner, "__dict__", {}).values()
+    )

@@ -45,8 +45,9 @@ class Context:
     user_objects: list[Any] = field(default_factory=list)
     """The user's parts that have state."""
     least_lr: float = 0.0
+    """A floor under the scheduled learning rate."""
     wide_augmentation: bool = False
-    """`widening` moves from shifts to crops."""
+    """The augmentation called `widening` now crops, where it only shifted before."""
     validates_live: bool = False
     """The live weights are validated too, beside the delivered ones."""
 

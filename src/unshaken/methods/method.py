@@ -1,10 +1,11 @@
 """A training method is a value: a handful of parts that the one loop runs."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PrivateAttr, SerializeAsAny, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, SerializeAsAny, model_validator
 
 from unshaken.errors import InputError
 from unshaken.methods.boundary import BoundaryIterate
@@ -25,7 +26,20 @@ from unshaken.settings import About, Count, Positive, Proportion, Role, Settings
 AnyAttack = Annotated[SerializeAsAny[TrainingAttack], one_of(TrainingAttack)]
 AnyTerm = Annotated[SerializeAsAny[Term], one_of(Term)]
 AnyOptimiser = Annotated[SerializeAsAny[Optimiser], one_of(Optimiser)]
-Loss = Annotated[tuple[AnyTerm, ...], Field(min_length=1)]
+
+
+def _with_distinct_names(terms: tuple[Term, ...]) -> tuple[Term, ...]:
+    """A user's terms go by their names in metrics.csv and `run.parts`, so number the namesakes."""
+    distinct, seen = list(terms), Counter[str]()
+    for position, term in enumerate(terms):
+        for name in term.user_code():
+            seen[name] += 1
+            if seen[name] > 1:
+                distinct[position] = term.but(name=f"{name}_{seen[name]}")
+    return tuple(distinct)
+
+
+Loss = Annotated[tuple[AnyTerm, ...], Field(min_length=1), AfterValidator(_with_distinct_names)]
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,7 @@ class Method(Settings):
     """A training method. `unshaken.method` gives a preset, and `but` a changed copy."""
 
     name: str = "custom"
+    """What reports call the method."""
     attack: AnyAttack | None
     """What makes the adversarial images."""
     loss: Loss
@@ -50,13 +65,19 @@ class Method(Settings):
     boundary: BoundaryIterate = "first-wrong"
     """Which of the attack's iterates is an image's boundary example."""
     watchdog: Watchdog | None = None
+    """Replaces the attack with a stronger one once it falls short."""
     guard: Guard | None = None
+    """Changes the run's course once it overfits."""
     perturbation: Perturbation | None = None
+    """Adversarial weight perturbation."""
     averaging: Averaging | None = None
+    """The moving average of the weights that is delivered."""
     optimiser: AnyOptimiser = Sgd()
+    """`Sgd`, `Adam` or `Muon`."""
     schedule: Schedule
     """The learning rate over the run, as a share of `lr`."""
     selection: Selection = Selection()
+    """How the best epoch is chosen."""
     calibrate: Annotated[
         bool | None,
         About("Fit a temperature. By default, if a loss term smooths the labels.", Role.NO_EFFECT),
@@ -72,13 +93,18 @@ class Method(Settings):
         About("The activation of the network that a GPU gets by default.", Role.NO_EFFECT),
     ] = None
     lr: Positive
+    """The learning rate that the schedule multiplies."""
     epochs: Count
+    """The length of a run that sets neither `epochs` nor `minutes`."""
     batch_size: Count
+    """The images in a step, over all processes."""
     _unchanged: _Unchanged = PrivateAttr(default_factory=_Unchanged)
 
     def but(self, **changes: Any) -> Self:
         method = super().but(**changes)
         method._unchanged = _Unchanged(self._unchanged.names - changes.keys())
+        if "attack" in changes and method.user_code("attack"):
+            return method.with_defaults(watchdog=None)  # it would replace the user's attack
         return method
 
     def adding(self, *terms: Any) -> Self:

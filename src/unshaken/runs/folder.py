@@ -22,7 +22,7 @@ from unshaken.runs.config_file import read_config
 from unshaken.settings import Count, Settings
 
 CONFIG, INFO = "config.yaml", "run.json"
-SEEN, SPLITS = "seen.safetensors", "splits.safetensors"
+SEEN, SPLITS, PARTS = "seen.safetensors", "splits.safetensors", "parts.safetensors"
 UNFINISHED = finding(
     "unfinished", "training has not reached its end, and these are its weights so far."
 )

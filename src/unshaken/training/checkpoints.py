@@ -7,12 +7,15 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor, nn
+
 from unshaken import migrations, models
 from unshaken.config import FROM_PYTHON, ResolvedConfig
 from unshaken.distributed import World
 from unshaken.errors import InputError
 from unshaken.models.signature import Signature, computes_alike, signature
 from unshaken.runs import RunFolder, files
+from unshaken.runs.folder import PARTS
 from unshaken.runs.history import JOURNAL, HistoryWriter, read_journal
 from unshaken.training.best_epoch import EpochSelector
 from unshaken.training.delivering import Delivery
@@ -74,6 +77,8 @@ class Checkpointer:
     def finish(self) -> None:
         def write() -> None:
             self._history.write_table(self.trainer.history)
+            if learnt := self._part_parameters():
+                files.write_tensors(self.folder.path / PARTS, learnt)
             self.folder.write_info(self.selector.info(finished=True))
             self.folder.state.unlink(missing_ok=True)
             (self.folder.path / JOURNAL).unlink(missing_ok=True)
@@ -89,6 +94,12 @@ class Checkpointer:
         if "history" not in state["trainer"]:
             state["trainer"]["history"] = read_journal(self.folder.path, state["epochs_done"])
         return state
+
+    def _part_parameters(self) -> dict[str, Tensor]:
+        trained, parts = {*self.trainer.part_parameters}, self.plan.method.user_code()
+        modules = [(name, part) for name, part in parts if isinstance(part, nn.Module)]
+        named = (pair for name, module in modules for pair in module.named_parameters(name))
+        return {key: parameter for key, parameter in named if parameter in trained}
 
     def _signature(self) -> Signature:
         plan = self.plan

@@ -48,9 +48,11 @@ class Run:
     config: ResolvedConfig
     """Every setting, with the defaults that were chosen."""
     best_epoch: int
+    """The epoch, from 1, whose weights `model` has."""
     findings: list[Finding]
     """What went wrong in training, if anything."""
     folder: Path | None
+    """Where the run was written, if anywhere."""
     acceleration: tuple[str, ...] = ()
     """Which of "folding", "compilation" and "graphs" this call's steps still used at its end."""
     parts: dict[str, Any] = field(default_factory=dict)
@@ -83,7 +85,7 @@ class Loop:
         self.selector, self.delivery = EpochSelector(plan, self.trainer.context), Delivery(plan)
         self.checkpoints: Checkpointer | None = None
         self._start = self._saved_at = start  # by time.monotonic, as if the run had never paused
-        self._epoch_began = 0.0
+        self._epoch_start = 0.0
         """The share of the run that was done when this epoch began, which decides its phase."""
         self._acceleration: tuple[str, ...] = ()
         self._pending = Pending()
@@ -131,7 +133,7 @@ class Loop:
     def _begin(self, stack: ExitStack) -> None:
         clock, done = self.trainer.clock, 0.0
         if self.checkpoints and (saved := self.checkpoints.restore()):
-            done, self._epoch_began = saved["progress"], saved["epoch_began"]
+            done, self._epoch_start = saved["progress"], saved["epoch_began"]
             self._start -= saved["seconds"]
             if clock.step:
                 self.display.say(f"Continuing from step {clock.batch} of epoch {clock.epoch + 1}.")
@@ -150,14 +152,14 @@ class Loop:
         if not wanted or runtime.micro_batch_size or clock.finished:
             return
         batch = next(
-            self.batches.shuffled(config.seed, self.plan.phase(self._epoch_began), self.world)
+            self.batches.shuffled(config.seed, self.plan.phase(self._epoch_start), self.world)
         )
         seconds = config.minutes and 60 * config.minutes - self._seconds
         accelerator = Accelerator(self.trainer, self.display)
         accelerator.prepare(batch, config.accelerate == "compile", seconds)
         stack.callback(accelerator.release)
         stack.callback(lambda: setattr(self, "_acceleration", accelerator.in_use))
-        self.world.all_gather(None)  # some may compile for longer than a step may wait
+        self.world.all_gather(None)  # wait here, without a time limit, until all have compiled
 
     def _batches_at(self, position: float) -> int:
         size = self.plan.phase(position).batch_size or 1
@@ -167,11 +169,11 @@ class Loop:
         trainer, clock, seed = self.trainer, self.trainer.clock, self.plan.config.seed
         device, rank = self.plan.runtime.device, self.world.rank
         if clock.batch == 0:
-            self._epoch_began = clock.progress
+            self._epoch_start = clock.progress
             clock.rebatch(self._batches_at(clock.progress))
             reseed(seed_for(seed, "epoch", clock.epoch), device)
             trainer.begin_epoch()
-        order, phase = seed_for(seed, "order", clock.epoch), self.plan.phase(self._epoch_began)
+        order, phase = seed_for(seed, "order", clock.epoch), self.plan.phase(self._epoch_start)
         wide = trainer.context.wide_augmentation
         for batch in self.batches.shuffled(order, phase, self.world, clock.batch, wide):
             reseed(seed_for(seed, clock.step, rank), device)
@@ -201,7 +203,7 @@ class Loop:
 
     def _save(self, epoch_is_new: bool) -> None:
         if self.checkpoints:
-            position = {"progress": self.trainer.clock.progress, "epoch_began": self._epoch_began}
+            position = {"progress": self.trainer.clock.progress, "epoch_began": self._epoch_start}
             self.checkpoints.save(position | {"seconds": self._seconds}, epoch_is_new)
             self._saved_at = time.monotonic()
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from unshaken.config import Config, ResolvedConfig
-from unshaken.methods import presets
+from unshaken.methods import custom_digest, presets
 from unshaken.methods.method import Method
 from unshaken.runtime.isolation import isolated, seed_for
 from unshaken.settings import Role
-from unshaken.user_code import import_object, names_code
+from unshaken.user_code import Sources, import_object, names_code
 
 
 def method_of(config: Config) -> Method:
@@ -35,7 +35,11 @@ def starting_method(config: Config, given: Method | None) -> Method:
 
 
 def with_changes(method: Method, config: Config, is_given: bool) -> Method:
-    """A method that is given as an object keeps its parts, so that a change of them is noticed."""
+    """Apply the config's `parts` and overrides.
+
+    A method that was passed as an object ignores the saved parts that affect training, so that
+    resuming with another method shows as a difference.
+    """
     kept = Method.about(Role.NO_EFFECT) if is_given else config.parts
     changes = {key: value for key, value in config.parts.items() if key in kept}
     for key, value in changes.items():
@@ -45,6 +49,16 @@ def with_changes(method: Method, config: Config, is_given: bool) -> Method:
         changes[key] = _with_functions(value, functions)
     overrides = {key: getattr(config, key) for key in Config.about(Role.OF_METHOD)}
     return method.but(**changes | {k: v for k, v in overrides.items() if v is not None})
+
+
+def method_hashes(config: Config, method: Method, is_given: bool) -> dict[str, str]:
+    """What tells a user's method from another of the same name."""
+    named = names_code(config.method) and not is_given
+    hashes = {"method": Sources(config.method).code_digest()} if named else {}
+    if parts := [function for _, function in method.user_code() if function is not None]:
+        hashes["parts' code"] = custom_digest.code_digest(parts)
+        hashes["parts' arguments"] = custom_digest.arguments_digest(parts)
+    return hashes
 
 
 def saved_parts(method: Method) -> dict[str, Any]:

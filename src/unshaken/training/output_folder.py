@@ -72,7 +72,8 @@ class OutputFolder:
             each.model_dump(mode="json", exclude={*Config.about(Role.RESUMABLE)})
             for each in (config, plan.config)
         )
-        hashes = {k: v for k, v in plan.info.hashes.items() if not (self.resuming and k == "model")}
+        restored = ("model", "parts' arguments") if self.resuming else ()  # by the checkpoint
+        hashes = {key: value for key, value in plan.info.hashes.items() if key not in restored}
         changed = [key for key in wanted if wanted[key] != saved[key]]
         changed = changed or [
             key for key in hashes if hashes[key] != stored.hashes.get(key, hashes[key])

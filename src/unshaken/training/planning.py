@@ -19,10 +19,16 @@ from unshaken.runs.folder import run_of, versions
 from unshaken.runtime import Runtime, duplicate, evaluation_mode
 from unshaken.runtime.memory import activation_bytes, host_memory, largest_activation, memory_in_use
 from unshaken.training import defaults, fine_tuning
-from unshaken.training.method_choice import display_name, saved_parts, starting_method, with_changes
+from unshaken.training.method_choice import (
+    display_name,
+    method_hashes,
+    saved_parts,
+    starting_method,
+    with_changes,
+)
 from unshaken.training.plan import Objects, Plan
 from unshaken.training.splits import Splits, split
-from unshaken.user_code import Sources, names_code
+from unshaken.user_code import names_code
 
 # Beside a pass's activations, in a step: the attack's points, bounds and gradients; the weights'
 # gradients, moments, averages and checkpoints; and the optimisers' code and the kernels' caches.
@@ -74,8 +80,7 @@ def make_plan(
     if pretrained := models.is_pretrained(config.model or "", config.weights):
         method = with_changes(fine_tuning.adapted(base, model, splits), config, method_is_given)
     hashes = splits.hashes() | {"model": models.digest(model)}
-    if is_code := names_code(config.method):
-        hashes |= {} if method_is_given else {"method": Sources(config.method).code_digest()}
+    hashes |= method_hashes(config, method, method_is_given)
     info = RunInfo(
         image_shape=images.shape,
         classes=classes,
@@ -102,7 +107,7 @@ def make_plan(
         "augment": config.augment or world.on_leader(usual_augmentation),
         "eps": threat.eps,
         "norm": threat.norm,
-        "method": config.method if is_code else method.name,
+        "method": config.method if names_code(config.method) else method.name,
         "epochs": None if config.minutes else method.epochs,
         "batch_size": method.batch_size,
         "lr": method.lr,

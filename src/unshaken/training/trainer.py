@@ -86,7 +86,7 @@ class Trainer:
         share = share or SINGLE_PROCESS.shard_of(len(labels))
         step = self.update(images, labels, index, share, self._begin(images, labels, index, share))
         self._lr = self._scheduled_lr()
-        self._finish(step, counts=share.count > 0)
+        self._finish(step, has_images=share.count > 0)
         return step.loss.clone()
 
     @contextmanager
@@ -131,7 +131,7 @@ class Trainer:
     def update(
         self, images: Tensor, labels: Tensor, index: Tensor | None, share: Shard, notes: State
     ) -> Step:
-        """A step's work on the device. It changes only `tensors`, and the host reads nothing."""
+        """The part of a step that a GPU graph can replay. It changes only what `tensors` lists."""
         with self._with_loss(step := self._new_step(images, labels, index, share, notes)):
             self.optimiser.zero_grad()
             step.loss.backward()
@@ -148,7 +148,7 @@ class Trainer:
         return [*weights, *moments(self.optimiser), *of_hooks]
 
     def _begin(self, images: Tensor, labels: Tensor, index: Tensor | None, share: Shard) -> State:
-        """The host's work before a step. Returns what the hooks have noted."""
+        """Call `before_step`, which is never replayed. Only its notes reach the real `Step`."""
         self.clock.check_running()
         if self.clock.step == 0:
             _check_batch(images)
@@ -164,7 +164,7 @@ class Trainer:
         clock, threat = self.clock, self.threat
         if clock.branch(lambda: clock.progress < self.method.warmup):
             eps = clock.value(lambda: self.threat.eps * (clock.progress / self.method.warmup))
-            threat = Threat(cast(float, eps), threat.norm)  # a step's arithmetic takes either
+            threat = Threat(cast(float, eps), threat.norm)  # under graph replay, eps is a tensor
         return Step(self.context, threat, {"clean": images}, labels, index, share, dict(notes))
 
     @contextmanager
@@ -209,10 +209,10 @@ class Trainer:
         momentum = self.method.schedule.momentum(usual, self.clock) if usual else None
         set_rates(self.optimiser, self.clock.value(self._scheduled_lr), momentum)
 
-    def _finish(self, step: Step, counts: bool = True) -> None:
+    def _finish(self, step: Step, has_images: bool = True) -> None:
         for hook in self.hooks.values():
             hook.after_step(step)
-        if counts:
+        if has_images:
             self.diagnostics.include(step.diagnostics)
         clock, epoch = self.clock, self.clock.epoch + 1
         clock.tick()

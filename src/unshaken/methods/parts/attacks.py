@@ -105,4 +105,9 @@ class CustomAttack(UserPart, TrainingAttack):
         images = self.call(step)
         if not isinstance(images, Tensor) or images.shape != step.images["clean"].shape:
             raise InputError(f"The attack {self.name!r} must return images shaped like the batch.")
+        if step.boundary.keep and not step.boundary.has_watched:
+            raise InputError(
+                f"The loss reads boundary examples, and the attack {self.name!r} shows no steps. "
+                "Take them with step.pgd, or call the model through step.boundary.watching(model)."
+            )
         return images.detach()

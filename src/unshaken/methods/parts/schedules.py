@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, SupportsFloat
 
 import numpy as np
 from pydantic import (
@@ -127,7 +127,10 @@ class CustomSchedule(UserPart, Curve):
     """Your own schedule: a function from a `Clock` to a number."""
 
     def at(self, clock: Clock) -> float:
-        return float(self.call(clock))
+        value = self.call(clock)
+        if not isinstance(value, SupportsFloat) or not float(value) >= 0:
+            raise InputError(f"The schedule {self.name!r} returned {value!r}, not a number from 0.")
+        return float(value)
 
 
 def _number_or_curve(weight: Any) -> str:
