@@ -20,6 +20,7 @@ from unshaken.studies.study_plan import MeasurementJob, StudyPlan, TrainingJob
 from unshaken.training.api import train_from
 from unshaken.training.output_folder import OutputFolder
 from unshaken.training.plan import Objects
+from unshaken.user_code import forget_modules
 
 SECONDS_BETWEEN_TABLES = 30
 
@@ -95,6 +96,7 @@ class StudyRunner:
                 return True
             with self._locked(key, wait) as ours:
                 if ours and not self.world.on_leader(done):
+                    forget_modules()  # two rows may have different modules of the same name
                     work()
                 return ours
         except Exception as error:  # an error of any kind in one cell must not end the study

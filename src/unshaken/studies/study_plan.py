@@ -12,19 +12,24 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from unshaken import __version__
+import torch
+from torch import nn
+
+from unshaken import __version__, user_code
 from unshaken.config import Config, StudyOptions
 from unshaken.data import NAMED_DATA, open_data
 from unshaken.data.named import Extent
 from unshaken.errors import InputError, choose, unknown
 from unshaken.evaluation import suites
+from unshaken.methods.method import Method
 from unshaken.models import runs_code
 from unshaken.runs import RunFolder, is_run
+from unshaken.runtime import isolated
 from unshaken.settings import Role
 from unshaken.studies.format import Grid, Measure, Study, merged, with_recipes
 from unshaken.studies.scaling import scaled_config, scaled_measure
 from unshaken.training.method_choice import method_of, short_name
-from unshaken.user_code.sources import Sources, file_digest
+from unshaken.user_code.sources import file_digest
 
 
 @dataclass(frozen=True)
@@ -150,7 +155,8 @@ class StudyPlan:
         )
         method = method_of(config).model_dump(mode="json")
         validation = self._inspect_data(config.val)[1] if isinstance(config.val, str) else None
-        files = [self._file_hash(name) for name in (config.model, config.weights, config.method)]
+        files = [self._file_hash(name, nn.Module) for name in (config.model, config.weights)]
+        files.append(self._file_hash(config.method, Method))
         digest = _hash(__version__, identity, method, fingerprint, validation, files)
         words = re.sub(r"[^\w.-]+", "-", f"{Path(named).stem}-{short_name(config.method)}")[
             :60
@@ -170,15 +176,16 @@ def _inspect_data(data: str) -> tuple[Extent, str]:
     return extent, "".join(images.digest() for images in splits.values())
 
 
-def _file_hash(name: str | None) -> str | None:
+def _file_hash(name: str | None, kind: type) -> str | None:
     """Hash a model's code or weights, so that results are not reused after they change."""
-    path, place = Path(name or ""), (name or "").rpartition(":")[0]
+    path, place = Path(name or "").expanduser(), (name or "").rpartition(":")[0]
     if name and is_run(name):
         path = RunFolder(name).weights("best")
     elif place == "hf" and (folder := Path(str(name).removeprefix("hf:"))).is_dir():
         return _hash([file_digest(file) for file in sorted(folder.iterdir()) if file.is_file()])
     elif name and place and runs_code(name) and not path.is_file():
-        return Sources(name).digest()
+        with isolated(0, torch.device("cpu")):
+            return user_code.fingerprint(name, kind)
     return file_digest(path) if path.is_file() else None
 
 

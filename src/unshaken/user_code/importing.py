@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -13,12 +13,14 @@ from typing import Any, TypeVar
 from torch import nn
 
 from unshaken.errors import InputError, unknown
-from unshaken.user_code.sources import file_digest, is_users
+from unshaken.user_code.sources import Sources, file_digest, file_of, is_users
+from unshaken.user_code.watching import watching
 
 T = TypeVar("T")
 
-_imported: dict[str, tuple[Path, Path, str]] = {}
-"""This maps each user module we imported to the folder searched, its file and its digest."""
+_imported: dict[Path, tuple[Path, str]] = {}
+"""This maps the file of each user module we imported to the folder searched and its digest."""
+_added_to_path: list[str] = []
 
 
 def names_code(name: str) -> bool:
@@ -28,58 +30,88 @@ def names_code(name: str) -> bool:
 
 def portable(name: str) -> str:
     """Return the name with an absolute path, so that it is valid from any working folder."""
-    place, _, function = name.rpartition(":")
-    return f"{Path(place).resolve()}:{function}" if place.endswith(".py") else name
+    return f"{file}:{name.rpartition(':')[2]}" if (file := file_of(name)) else name
 
 
 def import_object(name: str, kind: type[T]) -> T:
     """Import a `kind` object, or call a function without arguments that returns one."""
     place, _, function = name.rpartition(":")
-    is_file = place.endswith(".py")
-    folder = str(Path(place).resolve().parent if is_file else Path.cwd())
-    _forget_outdated_modules(Path(folder))
-    before = set(sys.modules)
-    sys.path.insert(0, folder)  # as when Python runs a script, its neighbours can be imported
+    folder = file.parent if (file := file_of(name)) else Path.cwd()
+    _forget_outdated_modules(folder)
+    before, search = set(sys.modules), set(sys.path)
+    sys.path.insert(0, str(folder))  # as when Python runs a script, its neighbours can be imported
     try:
-        module = _import_file(Path(place)) if is_file else _import_module(place)
+        module = _import_file(file) if file else _import_module(place)
         factory = getattr(module, function, None)
         if not (callable(factory) or isinstance(factory, kind)):
             public = [key for key, value in vars(module).items() if callable(value)]
             raise unknown(f"callable in {place}:", function, public)
         made = factory if isinstance(factory, kind) else _call(factory, name)
     finally:
-        sys.path.remove(folder)
-        _remember_modules(sys.modules.keys() - before, Path(folder))
+        sys.path.remove(str(folder))
+        _added_to_path.extend(entry for entry in sys.path if entry not in search)
+        _remember(_module_files(sys.modules.keys() - before).values(), folder)
     if not isinstance(made, kind):
         wanted = "an nn.Module" if kind is nn.Module else f"a {kind.__name__}"
         raise InputError(f"{name} returns a {type(made).__name__}. It must return {wanted}.")
     return made
 
 
-def _remember_modules(names: Iterable[str], folder: Path) -> None:
-    for name in names:
-        file = vars(sys.modules[name]).get("__file__") if sys.modules[name] else None
-        if (
-            file
-            and is_users(name, file)
-            and Path(file).is_relative_to(folder)
-            and Path(file).is_file()
-        ):
-            _imported[name] = (folder, Path(file), file_digest(Path(file)))
+def fingerprint(name: str, kind: type) -> str:
+    """Build the object once, and hash all that its code ran, read, or may import later."""
+    forget_modules()  # a module that is loaded already would not read its files again
+    callers = set(_module_files(sys.modules).values())
+    with watching() as used, suppress(Exception):  # the job that needs the object reports this
+        import_object(name, kind)
+    sources = Sources(name, used)
+    _remember(sources.files.keys() - callers, sources.folder)
+    return sources.digest()
+
+
+def forget_modules() -> None:
+    """Make the next import start afresh, whatever other code of the user's ran before it."""
+    _unload(_imported)
+    sys.path[:] = [entry for entry in sys.path if entry not in _added_to_path]
+    _added_to_path.clear()
+
+
+def _module_files(names: Iterable[str]) -> dict[str, Path]:
+    files = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in [*names]}
+    return {
+        name: Path(file).resolve()
+        for name, file in files.items()
+        if isinstance(file, str) and is_users(file)
+    }
+
+
+def _remember(files: Iterable[Path], folder: Path) -> None:
+    for file in files:
+        if file.suffix == ".py" and file.is_file():
+            _imported[file] = (folder, file_digest(file))
 
 
 def _forget_outdated_modules(folder: Path) -> None:
     """Python would go on using a module that has changed, or another folder's of the same name."""
-    if any(
-        theirs != folder or not file.is_file() or file_digest(file) != digest
-        for theirs, file, digest in _imported.values()
-    ):
-        for name, (_, file, _) in _imported.items():
-            sys.modules.pop(name, None)
-            with suppress(OSError):  # bytecode is dated in whole seconds, so may look current
-                Path(importlib.util.cache_from_source(str(file))).unlink()
-        _imported.clear()
-        importlib.invalidate_caches()
+    changed = [f for f, (_, was) in _imported.items() if not f.is_file() or file_digest(f) != was]
+    if changed:
+        forget_modules()
+    for file in changed:
+        del _imported[file]
+        with suppress(OSError):  # bytecode is dated in whole seconds, so may look current
+            Path(importlib.util.cache_from_source(str(file))).unlink()
+    _unload({f for f, (home, _) in _imported.items() if home != folder and home in f.parents})
+
+
+def _unload(files: Collection[Path]) -> None:
+    if not files:
+        return
+    for name, file in _module_files(sys.modules).items():
+        if file in files:
+            module, (package, _, child) = sys.modules.pop(name), name.rpartition(".")
+            # A folder without __init__.py stays loaded, and would hand out the old module.
+            if getattr(sys.modules.get(package), "__dict__", {}).get(child) is module:
+                delattr(sys.modules[package], child)
+    importlib.invalidate_caches()
 
 
 def _call(factory: Any, name: str) -> object:
