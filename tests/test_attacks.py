@@ -208,3 +208,10 @@ def test_square_takes_any_shape(shape, norm):
 def test_bad_options_are_refused(options, message, victim):
     with pytest.raises(InputError, match=message):
         unshaken.attack(*victim, **{"eps": EPS} | options)
+
+
+def test_passes_count_every_target_and_the_steps_really_taken():
+    assert attacks.Apgd(steps=10, restarts=2).passes() == 40
+    assert attacks.Apgd(steps=10, restarts=2, targets=9).passes() == 360
+    assert [attacks.Nuclear(fading=fading).passes() for fading in (False, True)] == [40, 200]
+    assert [attacks.Transfer(source="", via=via).passes() for via in ("pgd", "fgsm")] == [14, 2]

@@ -21,6 +21,7 @@ class Attack(Settings):
     """An attack with restarts. A subclass declares its options as fields, and implements `once`."""
 
     restarts: Count = 1
+    """The number of times to run the attack, each on the images that are not yet broken."""
     needs_gradient: ClassVar[bool] = True
 
     def passes(self) -> float:

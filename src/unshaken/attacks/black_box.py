@@ -22,6 +22,7 @@ class Square(Attack):
     """Random search over square patches (Andriushchenko et al., 2020). One query a step."""
 
     steps: Count = 5000
+    """The number of squares to try on each image."""
     needs_gradient: ClassVar[bool] = False
 
     def passes(self) -> float:
@@ -38,9 +39,13 @@ class Spsa(Attack):
     """Adam on a gradient estimated from pairs of random probes (Uesato et al., 2018)."""
 
     steps: Count = 100
+    """The number of Adam steps."""
     directions: Count = 100
+    """The number of pairs of probes behind each estimate of the gradient."""
     probe: Positive = 0.01
+    """How far a probe moves each pixel, on a scale from 0 to 1."""
     lr: Budget = 0.01
+    """Adam's learning rate, in pixel values from 0 to 1."""
     needs_gradient: ClassVar[bool] = False
 
     def passes(self) -> float:
@@ -78,8 +83,13 @@ class Transfer(Attack):
     source: Any = Field(exclude=True)
     """A module, or a model's name such as a run folder."""
     via: Literal["pgd", "fgsm"] = "pgd"
+    """The attack to run on the source model."""
     steps: Count = 7
+    """The number of steps, if `via` is `pgd`."""
     needs_gradient: ClassVar[bool] = False
+
+    def passes(self) -> float:
+        return 2 * (self.steps if self.via == "pgd" else 1) * self.restarts
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
         attack = Pgd(steps=self.steps) if self.via == "pgd" else Fgsm()

@@ -35,6 +35,7 @@ class IFgsm(Attack):
     """Equal steps that add up to one budget, from the clean image."""
 
     steps: Count = 7
+    """The number of steps, each of eps / steps."""
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
         sizes = equal_steps(self.steps, 1 / self.steps)
@@ -45,17 +46,22 @@ class Fgsm(IFgsm):
     """One step of the whole budget (Goodfellow et al., 2015)."""
 
     steps: Literal[1] = 1
+    """Always 1. For more steps, use `IFgsm`."""
 
 
 class Pgd(Attack):
     """Projected gradient ascent from a random start (Madry et al., 2018)."""
 
     steps: Count = 20
+    """The number of gradient steps."""
     step_size: Budget | None = None
     """By default eps / 4 for ten steps or more, and 2.5 eps / steps for fewer."""
     random_start: bool = True
+    """Start from a random point within the budget. If false, start from the clean image."""
     loss: Literal["cross-entropy", "margin"] = "cross-entropy"
+    """The loss to ascend. `margin` is the best wrong logit minus the true one."""
     target: Literal["least-likely", "random"] | None = None
+    """Aim at the least likely wrong class, or at a random one. By default any will do."""
     blur: NonNegative = 0.0
     """1 gives the standard suite's blurred gradient, which is harder to mislead."""
 
@@ -83,13 +89,17 @@ class Gama(Attack):
     """The probability margin, guided at first by a change in output (Sriramanan et al., 2020)."""
 
     steps: Count = 100
+    """The number of gradient steps."""
     weight: NonNegative = 50.0
+    """The first weight of the guidance, which is the squared change in the probabilities."""
     fade: Annotated[Proportion, Field(gt=0)] = 0.25
     """The share of the steps over which the guidance falls to zero."""
     size: Positive = 2.0
     """The size of the first steps, as a multiple of eps."""
     drops: tuple[Proportion, ...] = (0.6, 0.85)
+    """The shares of the steps after which the size is divided by 10, or by 5 in `GamaFw`."""
     reference: Literal["start", "clean"] = "start"
+    """Measure the change in output from the random start, or from the clean image."""
 
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
         start = region.corner()
@@ -112,6 +122,7 @@ class GamaFw(Gama):
     """GAMA with Frank-Wolfe steps."""
 
     size: Annotated[Proportion, Field(gt=0)] = 0.5
+    """The share of the way to the ball's best vertex that the first steps move."""
 
     def maximise(self, model: Model, objective: Objective, region: Region, start: Tensor) -> Tensor:
         rule = rules.frank_wolfe(region, _step_decay(self.size, 5, self.drops, self.steps))
@@ -122,14 +133,23 @@ class Nuclear(Attack):
     """An attack adapted to NuAT: a loss plus the nuclear norm of the change in logits."""
 
     weight: Number = 5.0
+    """The weight of the nuclear norm."""
     loss: Literal["cross-entropy", "margin"] = "cross-entropy"
+    """The loss that the nuclear norm is added to. `margin` is that of the probabilities."""
     fading: bool = False
     """Use GAMA's start, steps and fading weight, in place of PGD with a constant weight."""
     steps: Count | None = None
     """By default 20, or 100 when fading."""
 
+    @property
+    def _steps(self) -> int:
+        return self.steps or (100 if self.fading else 20)
+
+    def passes(self) -> float:
+        return 2 * self._steps * self.restarts
+
     def once(self, model: Model, region: Region, labels: Tensor) -> Tensor:
-        steps = self.steps or (100 if self.fading else 20)
+        steps = self._steps
         gama, clean = Gama(steps=steps), constant(model, region.centre)
         loss = _probability_margin if self.loss == "margin" else losses.cross_entropy
 
@@ -147,9 +167,14 @@ class Apgd(Attack):
     """PGD that tunes its own step size (Croce and Hein, 2020)."""
 
     steps: Count = 100
+    """The number of gradient steps, for each target if there are any."""
     loss: Literal["cross-entropy", "dlr"] = "cross-entropy"
+    """The loss without `targets`. `dlr` is the difference of logits ratio."""
     targets: Annotated[Whole, Field(ge=0)] = 0
     """Attack this many of the likeliest wrong classes in turn, with DLR: AutoAttack's APGD-T."""
+
+    def passes(self) -> float:
+        return super().passes() * max(1, self.targets)
 
     def attempts(self) -> Iterator[Attempt]:
         for rank in range(self.targets) or [None]:
