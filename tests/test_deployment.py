@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -134,3 +135,17 @@ def test_attack_writes_pictures_within_the_budget_and_tells_what_they_do(
         assert (answer.name != attempt["before"]) == attempt["fools_model"] == fooled
         assert attempt["written"].endswith("-failed.png") != fooled
     assert ",=cat" not in Path("adv/attempts.csv").read_text() and command(line)[0] == 2
+
+
+def test_an_attack_on_pictures_need_not_be_hashable():
+    @dataclass
+    class Brighten:
+        share: float
+
+        def __call__(self, model, images, labels, threat):
+            return (images + self.share * threat.eps).clamp(0, 1)
+
+    Image.new("RGB", (8, 8)).save("black.png")
+    options = {"eps": "4/255", "attack": Brighten(1.0), "image_size": 8}
+    (attempt,) = unshaken.attack_pictures(tiny_cnn(3), "black.png", "out", **options)
+    assert np.asarray(Image.open(attempt.written)).max() == 4

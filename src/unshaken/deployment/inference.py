@@ -96,7 +96,7 @@ def attack_pictures(
     that does not fool the model ends in -failed. To measure robustness, use `evaluate`.
     """
     loaded, folder = LoadedModel.of(model, settings), Path(out).expanduser()
-    if attack in suites.SUITES:
+    if isinstance(attack, str) and attack in suites.SUITES:
         raise InputError(f"{attack} is a suite. Name one attack, or use eval with --png.")
     (entry,) = suites.entries(attack)
     options = EvaluationOptions(**AttackOptions.take(dict(settings)))
