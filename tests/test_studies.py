@@ -15,6 +15,7 @@ from toys import patterns
 import unshaken
 from unshaken import InputError, studies
 from unshaken.config import StudyOptions
+from unshaken.evaluation.masking import masking_curves
 from unshaken.methods.clock import Clock
 from unshaken.studies.format import read_study
 from unshaken.studies.study_plan import StudyPlan
@@ -222,3 +223,20 @@ def test_a_study_never_overwrites_other_files(own):
     Path("out/own.csv").write_text("precious")
     with pytest.raises(InputError, match=r"own\.csv already exists"):
         own()
+
+
+def test_masking_curves_use_the_first_images_if_asked(npz):
+    Path("s.yaml").write_text(
+        "settings: {data: toy.npz, eps: 0.1, epochs: 1}\n"
+        "columns: {Masking: {masking: 1, limit: 7, balanced: false}}"
+    )
+    assert not unshaken.reproduce("s.yaml", out="out", progress=False).failures
+    (run,), (reading,) = Path("out/runs").iterdir(), Path("out/readings").iterdir()
+    found = json.loads(reading.read_text())["curves"]["fgsm_loss"]
+    first, sampled = (masking_curves(run, steps=1, **{key: 7}) for key in ("first", "limit"))
+    assert np.allclose(found, first.fgsm_loss) and not np.allclose(found, sampled.fgsm_loss)
+
+
+def test_a_study_with_an_empty_title_is_called_after_its_file():
+    Path("mine.yaml").write_text("title:\nsettings: {data: cifar10}")
+    assert [*read_study("mine.yaml").tables] == ["mine"]

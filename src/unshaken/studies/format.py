@@ -202,7 +202,7 @@ def read_study(name: str | PathLike[str]) -> Study:
     if not path.suffix and not path.is_file():
         raise unknown("study", str(name), [*_bundled_studies(), "FILE.yaml"])
     shared = read_yaml(path, names_under=NAMES_UNDER)
-    title = str(shared.pop("title", path.stem))
+    title = str(shared.pop("title", None) or path.stem)
     try:
         tables, grids = shared.pop("tables", None) or {title: {}}, {}
         if not isinstance(tables, dict) or not all(

@@ -37,6 +37,8 @@ def run_measurement(
     options = {"network": _own_code(job.run), "which": measure.which, "live": measure.live}
     loaded = LoadedModel(run.path, ModelOptions(weights=weights, **options), config.data)
     shared: dict[str, Any] = {"limit": measure.limit, "seed": config.seed, "device": config.device}
+    if not measure.balanced:
+        shared |= {"limit": None, "first": measure.limit}
     if measure.masking:
         curves = world.on_leader(
             lambda: masking_curves(loaded, steps=measure.masking or 1, **shared)
@@ -53,8 +55,6 @@ def run_measurement(
         shared |= {"suite": measure.suite(source), "out": scratch / "evaluation"}
     else:
         shared["eps"] = 0
-    if not measure.balanced:
-        shared["first"] = shared.pop("limit")
     result = evaluate(loaded, **shared, batch_size=config.micro_batch_size, progress=progress)
     return {"value": result.robust_accuracy, "images": result.count, **to_stored(result.findings)}
 
