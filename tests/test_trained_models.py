@@ -191,6 +191,26 @@ def test_mirroring_is_safe_on_cifar_until_two_classes_are_arrows(real_data):
     assert not mirroring_is_safe(Images(pixels, labels))
 
 
+def glyphs(count, seed=0):
+    """Two faint arrows that move about, and a third class that is easy to tell from them."""
+    generator, labels = torch.Generator().manual_seed(seed), torch.arange(count) % 3
+    pixels = 0.7 * torch.rand(count, 3, 32, 32, generator=generator)
+    arrow = 0.3 * torch.ones(4, 4).tril()
+    for image, label in zip(pixels, labels, strict=True):
+        top, left = torch.randint(28, (2,), generator=generator)
+        image[:, top : top + 4, left : left + 4] += (arrow, arrow.flip(1), 0)[label]
+    pixels[labels == 2, :, 8:24] = 1
+    return Images(pixels, labels)
+
+
+@pytest.mark.parametrize("count", [45, 900])
+def test_an_easy_class_does_not_vouch_for_two_that_mirroring_swaps(count):
+    assert not any(mirroring_is_safe(glyphs(count, seed)) for seed in range(5))
+    images = glyphs(count)
+    assert mirroring_is_safe(Images(images.tensor(), images.labels // 2))
+
+
 def test_mirroring_is_left_out_where_nothing_can_be_measured():
     assert not mirroring_is_safe(Images(torch.rand(300, 3, 32, 32), torch.arange(300) % 3))
     assert not mirroring_is_safe(Images(torch.zeros(4, 3, 32, 32), torch.arange(4) % 2))
+    assert not mirroring_is_safe(Images(torch.rand(9, 3, 32, 32), torch.zeros(9).long()))

@@ -2,7 +2,8 @@
 
 A linear classifier on random convolutional features learns the images as they are. It then judges
 each image and its mirror image, both with that image left out. If classes are directions, such as
-arrows or letters, the mirror images do worse.
+arrows or letters, the mirror images do worse. But two classes that it cannot tell apart show no
+harm even if mirroring swaps them, so it must also tell every pair apart in the mirror.
 """
 
 import torch
@@ -11,27 +12,30 @@ from torch import Tensor
 
 from unshaken.data.images import Images, as_floats
 from unshaken.data.sampling import distinct
-from unshaken.statistics import wilson_interval, wins_clearly
+from unshaken.statistics import wins_clearly
 
 MOST_IMAGES, SIDE = 4000, 32
 FILTERS, PATCH, CELLS = 96, 5, 2
 RIDGE = 0.1  # per image, on features of variance 1
 HARMLESS_LOSS = 0.25  # of a class's right answers: real photos lean a little to one side
+CLEAR_SEPARATION = 4.0  # deviations: left-out scores depend on each other, so chance passes 2.5
 
 
 @torch.no_grad()
 def mirroring_is_safe(images: Images) -> bool:
-    """Return whether mirroring keeps the classes, or False if the classifier learns nothing."""
+    """Return whether there is evidence that mirroring keeps every class."""
     sample = images.limited(MOST_IMAGES)
     sample = sample.select(distinct(sample.fingerprints()[:, 0]))  # copies defeat leave-one-out
+    classes, labels = sample.labels.unique(return_inverse=True)
+    if len(classes) < max(2, len(images.labels.unique())):
+        return False
     small = torch.cat(
         [F.adaptive_avg_pool2d(as_floats(block.cpu()), SIDE) for block in sample.blocks()]
     )
-    labels = sample.labels.unique(return_inverse=True)[1]
-    plain, mirrored = (answers == labels for answers in _left_out_answers(small, labels))
-    sizes, count = labels.bincount(), len(labels)
-    if wilson_interval(int(plain.sum()), count)[0] <= float((sizes / count).square().sum()):
+    scores = _left_out_scores(small, labels)
+    if not _least_separation(scores[1], labels) > CLEAR_SEPARATION:
         return False
+    plain, mirrored = (each.argmax(1) == labels for each in scores)
 
     def tally(chosen: Tensor) -> Tensor:
         """Count the chosen images in each class, followed by their total."""
@@ -42,8 +46,25 @@ def mirroring_is_safe(images: Images) -> bool:
     return not harmed.any()
 
 
-def _left_out_answers(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the leave-one-out predictions of ridge regression, which have a closed form."""
+def _least_separation(scores: Tensor, labels: Tensor) -> float:
+    """Return how far the scores part the hardest pair of classes, in deviations of chance.
+
+    For classes a and b, this is the permutation test of whether score a less score b is higher on
+    the images of a than on those of b.
+    """
+    leads, sizes = scores.gather(1, labels[:, None]) - scores, labels.bincount()[:, None]
+    sums, squares = (
+        leads.new_zeros(len(sizes), len(sizes)).index_add_(0, labels, each)
+        for each in (leads, leads.square())
+    )
+    gap = sums / sizes + (sums / sizes).T
+    variance = (squares + squares.T - (sums - sums.T).square() / (sizes + sizes.T)).clamp(min=1e-12)
+    variance *= (1 / sizes + 1 / sizes.T) / (sizes + sizes.T - 1)
+    return float((gap / variance.sqrt()).fill_diagonal_(torch.inf).min())
+
+
+def _left_out_scores(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Score the images and their mirror images by leave-one-out ridge regression (closed form)."""
     filters = _filters(images)
     plain, mirrored = _features(images, filters), _features(images.flip(3), filters)
     deviation, mean = torch.std_mean(plain, 0, correction=0)
@@ -56,10 +77,10 @@ def _left_out_answers(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     weights = influence.T @ targets
     errors = (targets - plain @ weights) / (1 - (influence * plain).sum(1, keepdim=True))
 
-    def answers(features: Tensor) -> Tensor:
-        return (features @ weights - (influence * features).sum(1, keepdim=True) * errors).argmax(1)
+    def scores(features: Tensor) -> Tensor:
+        return features @ weights - (influence * features).sum(1, keepdim=True) * errors
 
-    return answers(plain), answers(mirrored)
+    return scores(plain), scores(mirrored)
 
 
 def _filters(images: Tensor) -> Tensor:
