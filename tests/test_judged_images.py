@@ -135,11 +135,26 @@ def test_copies_of_an_image_stay_on_one_side(form, command):
         ("", "TRAIN", "val"),
         ("is_train", "1", "0"),
         ("is_valid", "False", "True"),
+        ("is_test", "N", "Y"),
+        ("is_test", "", "1"),
+        ("is_test", "NaN", "x"),
+        ("is_train", "1.0", "0.0"),
+        ("istrain", "1", "0"),
+        ("InTestSet", "f", "t"),
+        ("is_training_img", "1", "0"),
+        ("held out", "no", "yes"),
+        ("fold", "train", "heldout"),
+        ("fold", "trn", "tst"),
+        ("fold", "tr", "te"),
+        ("split", "TR", "Held-out"),
+        ("folder", "seg_train", "seg_test"),
     ],
 )
 def test_a_column_of_splits_is_found_under_any_heading(heading, training, testing):
     source = open_data(listed({heading: [training] * 8 + [testing] * 2}))
     assert (len(source.training()), len(source.testing())) == (8, 2)
+    held_out = {Path(path).resolve() for path in source.testing().paths}
+    assert held_out == {file.resolve() for file in sorted(Path("p").rglob("*.png"))[8:]}
 
 
 def listed(columns):
@@ -152,6 +167,17 @@ def listed(columns):
 
 def test_other_columns_are_not_taken_for_splits():
     others = {"vehicle": ["train", "bus"] * 5, "note": [f"test {n}" for n in range(10)]}
+    others |= {
+        "pcr_test": ["0", "1"] * 5,
+        "test_result": ["yes", "no"] * 5,
+        "has_train": ["1", "0"] * 5,
+        "source": ["field", "test rig"] * 5,
+        "method": ["scan", "blood test"] * 5,
+        "language": ["tr", "te", "en", "de", "fr"] * 2,
+        "test": ["pcr", "antigen", "culture", "smear", "none"] * 2,
+        "fold": [*"01234"] * 2,
+        "is_valid": ["1", "1.0"] * 5,
+    }
     assert set(open_data(listed(others)).splits) == {"all"}
 
 
@@ -161,6 +187,17 @@ def test_other_columns_are_not_taken_for_splits():
         ({"a": ["train", "test"] * 5, "b": ["test", "train"] * 5}, "a, b name different splits"),
         ({"a": ["train"] * 8 + ["test", "spare"]}, "line 11.*not 'spare'"),
         ({"is_valid": ["1"] * 9 + ["0"]}, "validation images, or sound ones"),
+        ({"is_test": ["ja", "nein"] * 5}, "'ja' is not a flag"),
+        ({"test": ["0", "1"] * 4 + ["0", "?"]}, r"'\?' is not a flag"),
+        ({"is_test": ["0", "1"] * 4 + ["0", ""]}, "blank cells"),
+        ({"is_train": ["", "0"] * 5}, "blank cells"),
+        ({"train_test": ["0", "1"] * 5}, "may mark a split"),
+        ({"data_split": ["a", "b"] * 5}, "may mark a split"),
+        ({"is_test_positive": ["0", "1"] * 5}, "may mark a split"),
+        ({"fold": ["train", "unseen"] * 5}, "line 3.*not 'unseen'"),
+        ({"fold": [*"012345678", "test"]}, "line 2.*not '0'"),
+        ({"a": ["", "test"] * 5}, "line 2.*not ''"),
+        ({"a": ["train", ""] * 5}, "line 3.*not ''"),
     ],
 )
 def test_an_ambiguous_column_of_splits_is_refused(columns, message):

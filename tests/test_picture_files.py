@@ -280,6 +280,8 @@ def test_a_list_reads_the_same_however_it_was_saved(text, listed):
         (LIST.replace(",7", ",big, red"), "line 3 has more cells"),
         (LIST.replace("b c", "a"), "picture of line 2 again"),
         (LIST.replace("b c", "none"), "line 3 names .*none.png, which does not exist"),
+        (LIST.replace("pics/b c", "~none"), "line 3 names .*~none.png, which does not exist"),
+        pytest.param(LIST.replace("b c", "b" * 300), "line 3 names .* not exist", id="long"),
         (LIST.replace("cat", "café"), "CSV UTF-8"),
         ("id,kind,x\n1,pics/a.png,cat", "needs a column called path .* It has id, kind, x"),
         ("path,label,split\npics/a.png,cat,tran", "train, val or test"),
@@ -291,6 +293,14 @@ def test_a_list_reads_the_same_however_it_was_saved(text, listed):
 def test_an_unclear_list_names_its_line(text, message, listed):
     with pytest.raises(InputError, match=message):
         open_data(listed(text, "cp1252"))
+
+
+def test_a_tilde_may_start_a_name_or_stand_for_home(listed, monkeypatch):
+    Path("sets/pics/a.png").rename("sets/~a.png")
+    for variable in "HOME", "USERPROFILE":
+        monkeypatch.setenv(variable, str(Path("sets/pics").resolve()))
+    images = read(listed("path,label\n~a.png,cat\n~/b c.png,dog"))
+    assert [Path(path).name for path in images.paths] == ["~a.png", "b c.png"]
 
 
 def test_a_list_may_name_the_splits(listed):
