@@ -45,22 +45,19 @@ def list_table(file: Path) -> Listing:
     """Read a CSV list of pictures. Its paths are relative to the file's own folder."""
     rows = _rows(file)
     columns, headings, body = _columns(rows, file)
+    # Pictures come first, so that a line of totals or notes is not blamed on the split column.
+    pictures = [_picture(row, columns, file) for row in body]
     splits = _splits(columns, headings, body, file)
     found, spellings, lines = Listing(), dict[str, str](), dict[str, tuple[int, str, str]]()
-    for (line, cells), split in zip(body, splits, strict=True):
+    for (line, _), (path, name), split in zip(body, pictures, splits, strict=True):
         place = f"{file}, line {line}"
-        cell = {key: cells[at] if at < len(cells) else "" for key, at in columns.items()}
-        if not cell["path"] or cell["label"].casefold() in BLANKS:
-            lacking = f"label ({cell['label']!r})" if cell["path"] else "path"
-            raise InputError(f"{place} has no {lacking}. Fill it in, or delete the line.")
-        name = _whole(tidy(cell["label"]))
         rough = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
+        rough = re.sub(r"(?<=\d)[ ,'](?=\d{3}\b)", "", rough)  # 1 200 and 1200 are one class
         if spellings.setdefault(rough, name) != name:
             raise InputError(
                 f"{place} has the label {name!r}, and an earlier line "
                 f"{spellings[rough]!r}. Spell each class in one way."
             )
-        path = _existing(file.parent, cell["path"], place)
         if lines.setdefault(path, (line, name, split))[0] == line:
             found.splits.setdefault(split, []).append((path, name))
         elif lines[path][1:] != (name, split):
@@ -72,6 +69,23 @@ def list_table(file: Path) -> Listing:
         raise InputError(f"{file} lists no pictures. Give each a line with its path and label.")
     found.classes = set(spellings.values())
     return found
+
+
+def _picture(row: Row, columns: dict[str, int], file: Path) -> tuple[str, str]:
+    """Return a row's path and class name."""
+    place, cells = f"{file}, line {row[0]}", row[1]
+    cell = {key: cells[at] if at < len(cells) else "" for key, at in columns.items()}
+    if not cell["path"] or cell["label"].casefold() in BLANKS:
+        lacking = f"label ({cell['label']!r})" if cell["path"] else "path"
+        raise InputError(f"{place} has no {lacking}. Fill it in, or delete the line.")
+    name = tidy(cell["label"])
+    if re.search(r"[\x00-\x08\x0e-\x1f\x7f]", name):
+        raise InputError(f"{place} has a control character in the label {name!r}. Remove it.")
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]000", name):
+        raise InputError(
+            f"{place} has the label {name!r}. Write it as {name[:-4]} or {name[:-4]}000."
+        )
+    return _existing(file.parent, cell["path"], place), _whole(name)
 
 
 def _splits(columns: dict[str, int], headings: list[str], body: list[Row], file: Path) -> list[str]:
