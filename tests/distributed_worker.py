@@ -46,6 +46,25 @@ def noise(like):
     return (1e4 * (977 * like + places).sin()) % 1
 
 
+class Centres(torch.nn.Module):
+    """A user's term with parameters, which start differently in each process, and a table."""
+
+    layers = ("penultimate",)
+
+    def __init__(self):
+        super().__init__()
+        self.centres = torch.nn.Parameter(torch.full((10, 128), float(os.environ.get("RANK", 0))))
+        self.register_buffer("last_loss", torch.ones(len(DATA[1])))
+
+    def forward(self, step):
+        offsets = step.features("penultimate", "adversarial") - self.centres[step.labels]
+        return 0.01 * (offsets.square().sum(1) * self.last_loss[step.index]).mean()
+
+    def after_update(self, step):
+        losses = F.cross_entropy(step.logits("adversarial"), step.labels, reduction="none")
+        self.last_loss[step.share.gather(step.index)] = step.share.gather(losses.detach())
+
+
 def train(model, method, **options):
     latest = []
     run = unshaken.train(
@@ -66,6 +85,7 @@ def train_all():
     results = {}
     for name in PRESETS:
         results[name] = train(tiny_cnn(norm=False), unshaken.method(name, watchdog=None))
+    results["own part"] = train(tiny_cnn(norm=False), unshaken.method("fbf").adding(Centres()))
     for name in WITH_BATCH_NORM:
         model = tiny_cnn()
         if "RANK" not in os.environ:

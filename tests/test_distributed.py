@@ -104,7 +104,9 @@ def members(tmp_path_factory):
 
 
 @pytest.mark.xdist_group("members")
-@pytest.mark.parametrize("method", [*PRESETS, *(f"{m} with batch norm" for m in WITH_BATCH_NORM)])
+@pytest.mark.parametrize(
+    "method", [*PRESETS, "own part", *(f"{m} with batch norm" for m in WITH_BATCH_NORM)]
+)
 def test_two_processes_match_one(method, members):
     alone, leader, other = (results[method] for results in members)
     assert_close(leader[1:], alone[1:], rtol=1e-6, atol=1e-8)

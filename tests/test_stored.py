@@ -13,7 +13,7 @@ from unshaken.config import FORMAT
 from unshaken.runs import RunFolder
 
 STORED = Path(__file__).parent / "stored"
-FORMATS = (1, 2)
+FORMATS = (1, 2, 3)
 TEST = patterns(12, 3, shape=(1, 2, 2), seed=1)
 
 
@@ -59,11 +59,10 @@ def test_a_run_still_knows_its_training_images(version, limit):
     assert f"Not a test set: {limit or 200} of" in " ".join(result.findings)
 
 
-def test_an_export_brings_its_preprocessing_and_classes():
-    weights, expected = (
-        STORED / "format-2/export.safetensors",
-        verdict_of(STORED / "format-2/finished"),
-    )
+@pytest.mark.parametrize("version", FORMATS[1:])
+def test_an_export_brings_its_preprocessing_and_classes(version):
+    weights = STORED / f"format-{version}/export.safetensors"
+    expected = verdict_of(STORED / f"format-{version}/finished")
     result = unshaken.evaluate(
         tiny_cnn(3, (1, 2, 2)), TEST, weights=weights, eps=0.05, suite="quick"
     )

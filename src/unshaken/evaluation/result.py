@@ -27,6 +27,7 @@ class Evaluation:
     """The result of `evaluate`. Accuracies are fractions, and per-image fields keep input order."""
 
     clean_accuracy: float
+    """The share that is classified correctly without any change."""
     robust_accuracy: float
     """The share that survived every attack: an upper bound on the truth, not a certificate."""
     interval: tuple[float, float]
@@ -34,24 +35,41 @@ class Evaluation:
     majority_baseline: float
     """What always predicting the commonest class would score."""
     findings: list[Finding]
+    """What a reader must know about these figures."""
     eps: float
+    """The budget of the verdict: the largest that was asked for."""
     norm: str
+    """The norm in which `eps` is measured."""
     suite: str
+    """The names of the suites and attacks that ran."""
     seed: int
+    """The seed of the attacks and of the sample."""
     count: int
+    """The number of images that were evaluated."""
     passes: int
+    """The forward and backward passes that it took, counted per image."""
     seconds: float
+    """The time that this call took."""
     versions: dict[str, str] = field(repr=False)
+    """Those of unshaken, PyTorch, NumPy and Python."""
     model: dict[str, Any] = field(repr=False)
+    """The model's name, and a hash of its weights."""
     data: dict[str, Any] = field(repr=False)
+    """The images' name, shape and hash, and how they were sampled."""
     curve: list[dict[str, float]] = field(repr=False)
     """Robust accuracy at each budget that was asked for, from the smallest up."""
     stages: list[dict[str, Any]] = field(repr=False)
+    """For each stage: how many images it attacked and broke, and its cost."""
     per_class: list[dict[str, Any]] = field(repr=False)
+    """Each class's name, count and two accuracies."""
     labels: Tensor = field(repr=False)
+    """Each image's true class."""
     predictions: Tensor = field(repr=False)
+    """The class predicted for each clean image."""
     adversarial_predictions: Tensor = field(repr=False)
+    """The class predicted for each image of `adversarial`."""
     robust: Tensor = field(repr=False)
+    """Whether each image survived."""
     broken_by: list[str | None] = field(repr=False)
     """The stage that broke the image: "clean" if it was wrong from the start."""
     margin: Tensor = field(repr=False)

@@ -20,6 +20,7 @@ class UserPart(Part):
     name: str
     """What metrics and reports call it."""
     function: Callable[..., Any] | None = Field(None, exclude=True)
+    """Your function or object."""
     layers: tuple[str, ...] = ()
     """The layers whose output it reads. The function may also name them, in its own `layers`."""
     recordable: ClassVar[bool] = False

@@ -13,6 +13,7 @@ from unshaken.errors import InputError
 
 MAX_CONFIG_BYTES = 2**18
 MAX_CONFIG_VALUES = 20_000  # after aliases are expanded
+NO_BREAK = "\N{NO-BREAK SPACE}".encode()
 TEXT, NULL, MERGE = (f"tag:yaml.org,2002:{kind}" for kind in ("str", "null", "merge"))
 
 
@@ -72,7 +73,9 @@ def read_yaml(
     except OSError as error:
         raise InputError(f"Cannot read {path} ({error.strerror}). Check its path.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
+        hint = " It has no-break spaces, which YAML does not take as spaces." * (NO_BREAK in text)
+        cause = " ".join(str(error).split())
+        raise InputError(f"{path} is not a valid config: {cause}{hint}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold lines of `key: value`, such as `epochs: 5`.")
     return {str(key): value for key, value in values.items()}

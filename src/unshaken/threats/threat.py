@@ -18,8 +18,9 @@ class Threat:
     """A norm and a budget. Every `size` argument is a multiple of eps, so 0.25 means eps / 4."""
 
     eps: float
-    """In a recorded training step whose budget still grows, this is a tensor on the device."""
+    """The budget. While it grows in a step that a GPU graph replays, it is a tensor."""
     norm: str = "linf"
+    """Either "linf" or "l2"."""
 
     @classmethod
     def parse(cls, eps: object, norm: str = "linf") -> Self:

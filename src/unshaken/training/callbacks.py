@@ -18,6 +18,7 @@ class Epoch:
     model: nn.Module
     """A copy of the latest weights, averaged if the method averages, in eval mode."""
     folder: Path | None
+    """The run's folder, if it has one."""
 
 
 Callback = Callable[[Epoch], object]

@@ -40,6 +40,7 @@ class Pgd(TrainingAttack):
 
     kind: Literal["pgd"] = "pgd"
     steps: Count = 10
+    """The number of gradient steps."""
     size: Positive | None = None
     """The size of a step. By default it is 0.25 for ten steps or more, and else 2.5 / steps."""
     start: Literal["uniform", "corner", "clean", "jitter"] = "uniform"
@@ -87,7 +88,9 @@ class Noisy(TrainingAttack):
 
     kind: Literal["noisy"] = "noisy"
     noise: NonNegative = 2.0
+    """The size of the random start, in budgets."""
     size: Positive = 1.0
+    """The size of the step, in budgets."""
     mode: Literal["eval", "train"] = "train"
 
     def __call__(self, step: Step) -> Tensor:

@@ -17,6 +17,7 @@ class Averaging(Part):
     """Deliver a moving average of the weights."""
 
     decay: Proportion = 0.9998
+    """The share of the average that each step keeps. A short run lowers it."""
 
     def build(self, context: Context) -> Hook:
         average = Average(context, self.decay)

@@ -31,6 +31,7 @@ class Ensembling(Term):
 
     kind: Literal["ensembling"] = "ensembling"
     views: Annotated[tuple[View, ...], Field(min_length=1)] = ("adversarial",)
+    """The images whose predictions are held near their past ones."""
     weight: Weight = 30.0
     """The weight per class. The paper's w is this times the number of classes."""
     start: Proportion = 0.45
@@ -38,6 +39,7 @@ class Ensembling(Term):
     ramp: Annotated[Proportion, Field(gt=0)] = 0.3
     """The share of the run over which its weight rises."""
     decay: Annotated[Proportion, Field(lt=1)] = 0.9
+    """The share of an image's past predictions that each epoch keeps."""
     reads_labels: ClassVar[bool] = False
 
     def reads(self, attacked: bool) -> tuple[View, ...]:

@@ -41,8 +41,11 @@ class Sgd(Optimiser):
 
     kind: Literal["sgd"] = "sgd"
     momentum: Momentum = 0.9
+    """The share of the last update that each step keeps."""
     weight_decay: NonNegative = 5e-4
+    """The factor of the L2 penalty's gradient."""
     decay_batch_norm: bool = True
+    """Whether BatchNorm's parameters decay too."""
     adaptive: ClassVar[bool] = False
 
     def build(self, network: Network, extra: Sequence[Tensor], lr: float) -> torch.optim.Optimizer:
@@ -60,6 +63,7 @@ class Adam(Optimiser):
 
     kind: Literal["adam"] = "adam"
     weight_decay: NonNegative = 0.0
+    """Each step shrinks the weights by this times the learning rate."""
 
     def build(self, network: Network, extra: Sequence[Tensor], lr: float) -> torch.optim.Optimizer:
         parameters = [*_trainable(network.module), *extra]
@@ -74,7 +78,9 @@ class Muon(Optimiser):
 
     kind: Literal["muon"] = "muon"
     momentum: Momentum = 0.9
+    """The share of the last update that each step keeps."""
     weight_decay: NonNegative = 0.1
+    """Each step shrinks the weights by this times the learning rate."""
 
     def build(self, network: Network, extra: Sequence[Tensor], lr: float) -> torch.optim.Optimizer:
         matrices = perturbable(network.module)[:-1]  # the last one is the classifier

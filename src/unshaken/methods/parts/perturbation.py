@@ -39,6 +39,7 @@ class Perturbation(Part):
     size: Positive = 0.01
     """The perturbation's norm, as a share of the weights' own."""
     rounds: Count = 10
+    """The gradient steps that search for it."""
     scale: Literal["whole", "per-tensor"] = "whole"
     objective: Literal["small-losses", "cross-entropy", "training-loss"] = "small-losses"
     below: Positive | None = None

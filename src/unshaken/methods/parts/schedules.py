@@ -95,10 +95,15 @@ class Cyclic(Curve):
 
     kind: Literal["cyclic"] = "cyclic"
     peak: Proportion
+    """The share of the run at which the value is highest."""
     end: Proportion = 1.0
+    """The share of the run at which it is back at 0."""
     freeze: Proportion = 1.0
+    """The share of the run at which the cycle stops."""
     drops: tuple[Proportion, ...] = ()
+    """The shares of the run at which it is divided by ten."""
     momentum_dip: Proportion = 0.1
+    """How far momentum falls at the peak."""
     cycles: ClassVar[bool] = True
 
     @model_validator(mode="after")

@@ -11,6 +11,7 @@ class Selection(Settings):
     attack: Literal["margin", "pgd", "i-fgsm"] = "margin"
     """"margin" is blurred PGD on the logit margin, which sees through a collapse."""
     steps: Count = 10
+    """The attack's gradient steps."""
     images: Count | None = None
     """Attack only this many validation images."""
     by: Literal["robust", "clean"] = "robust"

@@ -53,7 +53,9 @@ class CrossEntropy(Term):
     kind: Literal["cross-entropy"] = "cross-entropy"
     view: View = "adversarial"
     weight: Weight = 1.0
+    """A number or a schedule."""
     smoothing: Proportion = 0.0
+    """The label smoothing."""
 
     def reads(self, attacked: bool) -> tuple[View, ...]:
         return (self.view,)
@@ -75,6 +77,7 @@ class Consistency(Term):
     kind: Literal["consistency"] = "consistency"
     distance: Distance
     weight: Weight
+    """A number or a schedule."""
     view: Literal["adversarial", "boundary"] = "adversarial"
     reads_labels: ClassVar[bool] = False
 
@@ -94,6 +97,7 @@ class Mart(Term):
 
     kind: Literal["mart"] = "mart"
     weight: Weight = 5.0
+    """The weight of the KL term."""
 
     def reads(self, attacked: bool) -> tuple[View, ...]:
         return ("adversarial", "clean")
@@ -112,6 +116,7 @@ class Custom(UserPart, Term):
     """Your own loss term: a function from a `Step` to a scalar."""
 
     weight: Weight = 1.0
+    """A number or a schedule."""
     views: tuple[View, ...] = ()
     """The views that it reads. Only boundary examples must be asked for in this way."""
 
