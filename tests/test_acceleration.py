@@ -79,7 +79,7 @@ def test_a_recording_that_goes_wrong_is_caught_and_leaves_no_trace(
 def test_a_wrong_learning_rate_in_a_replay_is_caught(accelerators, capsys, monkeypatch):
     real = replay.HostValues.set_scalars
     monkeypatch.setattr(
-        replay.HostValues, "set_dials", lambda self: real(self) or self.scalars.mul_(2)
+        replay.HostValues, "set_scalars", lambda self: real(self) or self.scalars.mul_(2)
     )
     train(tiny_cnn().double(), "fast", epochs=1)
     assert "a replayed step differs" in capsys.readouterr().err

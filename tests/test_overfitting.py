@@ -46,7 +46,7 @@ def test_the_onset_takes_a_lasting_gap_while_the_rate_is_still_high(rows, onset)
 
 
 def test_a_run_that_does_not_overfit_knows_nothing_of_it():
-    run, plain = train(VAL, out="run"), train(VAL, **UNGUARDED)
+    run, plain = train(VAL, augment="widening", out="run"), train(VAL, **UNGUARDED)
     assert untimed(run.history) == untimed(plain.history) and same_weights(run.model, plain.model)
     assert not list(Path("run").glob("*-live.*"))
     assert same_weights(unshaken.load("run", live=True, model=run.model), run.model)

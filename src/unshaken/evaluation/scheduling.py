@@ -14,7 +14,6 @@ from unshaken.findings import from_stored, to_stored
 from unshaken.progress import Display, Tick, portion
 from unshaken.runs import files
 from unshaken.runtime import isolated
-from unshaken.runtime.isolation import seed_for
 
 
 def outcomes(
@@ -30,8 +29,9 @@ def outcomes(
 
     def compute(number: int, tick: Tick) -> ChunkResult:
         images, labels = request.batch(slices[number])
-        # Each chunk has its own seed, so resuming does not change the result.
-        with isolated(seed_for(seed, "chunk", number), request.device):
+        # Each chunk has its own seed, so resuming does not change the result. The rule is
+        # fixed, so that a published seed goes on giving its verdict.
+        with isolated((seed * 1_000_003 + number + 1) % 2**63, request.device):
             outcome = evaluate_chunk(target_model, request.threats, stages, images, labels, tick)
         outcome["findings"] += [] if world.is_leader else target_model.findings
         return outcome
