@@ -31,7 +31,8 @@ def our_steps(name, model, images, labels, precision):
     runtime = Runtime.tuned(model := copy.deepcopy(model), images[:2], precision)
     sizes = {"epochs": EPOCHS, "batches": BATCHES, "images": len(labels)}
     trainer = unshaken.Trainer(model, name, eps=0.1, runtime=runtime, **sizes)
-    trainer.clock.step, trainer.history = FIRST_STEP, [{"clean_loss": 1e-9, "net_epochs": 0}]
+    trainer.clock.step = FIRST_STEP
+    trainer.history.append({"clean_loss": 1e-9, "net_epochs": 0})
     return partial(trainer.step, runtime.place(images), labels, torch.arange(len(labels)))
 
 

@@ -1,6 +1,6 @@
 """Decode picture files in worker threads, and cache the pixels if there is disk space."""
 
-import hashlib
+import io
 import math
 import random
 import shutil
@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from PIL import ExifTags, Image
 from torch import Tensor
@@ -50,7 +50,9 @@ class Pictures:
         self._workers = torch.get_num_threads() + 1
 
     def hashes(self) -> list[bytes]:
-        self._hashes = self._hashes or self._each(_hash, self.paths)
+        self._hashes = self._hashes or self._each(
+            lambda p: sha256(_content(p)).digest(), self.paths
+        )
         return self._hashes
 
     def fingerprints(self) -> Tensor:
@@ -69,9 +71,9 @@ class Pictures:
         """Read every file, and raise an error naming the broken ones. `keep` caches the pixels."""
 
         def read(path: str) -> tuple[Tensor, tuple[bytes, tuple[int, ...]]]:
-            shown = self._decode(path)
-            pixels, digest = self.resize.picture(shown).contiguous(), _hash(path)
-            whole = np.atleast_3d(np.asarray(shown)).transpose(2, 0, 1).copy()
+            shown = self._decode(io.BytesIO(content := _content(path)))
+            pixels, digest = self.resize.picture(shown).contiguous(), sha256(content).digest()
+            whole = b"".join(shown.tobytes("raw", band) for band in shown.getbands())
             of_file = int.from_bytes(digest[:8], "little", signed=True)
             return pixels, (digest, (fingerprint(pixels.numpy()), fingerprint(whole), of_file))
 
@@ -105,8 +107,8 @@ class Pictures:
     def _at(self, rows: Tensor) -> list[str]:
         return [self.paths[row] for row in rows.tolist()]
 
-    def _decode(self, path: str) -> Image.Image:
-        with decoding.opened(path) as picture:
+    def _decode(self, file: str | io.BytesIO) -> Image.Image:
+        with decoding.opened(file) as picture:
             return decoding.as_shown(picture, OVERSAMPLING * max(self.resize.sides))
 
     def _read_resized(self, path: str) -> Tensor:
@@ -171,9 +173,9 @@ def _upright_size(picture: Image.Image) -> tuple[int, int]:
     return picture.size if sideways else (picture.height, picture.width)
 
 
-def _hash(path: str) -> bytes:
+def _content(path: str) -> bytes:
     try:
-        return hashlib.sha256(Path(path).read_bytes()).digest()
+        return Path(path).read_bytes()
     except OSError as error:
         raise UnreadableError(error.strerror) from None
 
