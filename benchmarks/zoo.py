@@ -1,14 +1,17 @@
 """Models of many sorts for the evaluator to face. Each is trained once, then kept in a folder."""
 
 from dataclasses import dataclass
+from importlib.resources import files
 
 import torch
 from common import load
 from torch import nn
 
 import unshaken
-from unshaken import models
+from unshaken.data import as_floats, open_data
+from unshaken.models import ModelSpec
 from unshaken.models.residual import Block
+from unshaken.runs import RunFolder
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,11 @@ def residual(shape, classes=10):
 
 
 def deep(shape, classes=10):
-    return models.build("resnet18-x0.25", shape, classes)
+    """Fourteen layers, narrow enough to train on a CPU in minutes."""
+    layers = [nn.Conv2d(shape[0], 16, 4, 2, 1), nn.BatchNorm2d(16), nn.ReLU()]
+    for inputs, width in (16, 16), (16, 32), (32, 64):
+        layers += [Block(inputs, width, stride=width // inputs), Block(width, width, stride=1)]
+    return nn.Sequential(*layers, nn.AvgPool2d(2), nn.Flatten(), nn.Linear(256, classes))
 
 
 def as_they_are(images, labels):
@@ -80,10 +87,7 @@ RECIPES = {
     ),
     "collapsed-fgsm": ("mnist", as_they_are, strided, {}, {"eps": 0.3, "method": BARE_FGSM}),
     "thresholding": ("mnist", as_they_are, strided, {}, {"eps": 0.3, "epochs": 3}),
-    "narrow-resnet18": (
-        *("cifar10", as_they_are, deep, {}),
-        {"eps": 8 / 255, "epochs": 6, "augment": "shift-flip"},
-    ),
+    "resnet14": ("cifar10", as_they_are, deep, {}, {"eps": 8 / 255, "epochs": 4}),
 }
 JUDGED_AT = {"collapsed-fgsm": 0.1}  # at its own budget, no image is left to disagree about
 
@@ -99,3 +103,46 @@ def own_case(name, data_folder, folder, count):
     model = unshaken.load(run, "last", model=model)
     eps = JUDGED_AT.get(name, training["eps"])
     return Case(model, images, labels, training.get("norm", "linf"), eps)
+
+
+def undefended_resnet18(data_folder, *_):
+    """The CIFAR-10 network that pyautoattack ships with its examples."""
+    from pyautoattack.examples.resnet import ResNet18
+
+    model, weights = ResNet18().eval(), files("pyautoattack") / "examples/model_test.pt"
+    model.load_state_dict(torch.load(str(weights), map_location="cpu"))
+    return Case(model, *load(data_folder, "cifar10", "test", 150), "linf", 1 / 255)
+
+
+def _photos(photos, run):
+    """The validation pictures, resized as the run's model takes them."""
+    images = open_data(photos).resized(run.info().resize).testing()
+    return as_floats(images.tensor()).contiguous(), images.labels
+
+
+def _fine_tuned(photos, folder):
+    if not (run := folder / "photos-resnet18").exists():
+        options = {"eps": "4/255", "epochs": 8, "progress": False}
+        unshaken.train("timm:resnet18.a1_in1k", photos, out=run, **options)
+    return RunFolder(run)
+
+
+def photos_resnet18(_, folder, photos):
+    """A timm ResNet-18, fine-tuned on ants and bees at 224 pixels."""
+    run = _fine_tuned(photos, folder)
+    return Case(unshaken.load(run.path), *_photos(photos, run), "linf", 4 / 255)
+
+
+def imagenet_vit(_, folder, photos):
+    """An undefended hub ViT with 1,000 classes, on every third picture of ants and bees."""
+    images, labels = _photos(photos, _fine_tuned(photos, folder))
+    model = ModelSpec("timm:deit_tiny_patch16_224.fb_in1k").as_saved(images.shape[1:]).eval()
+    classes = torch.tensor([310, 309])  # ImageNet's ant and bee
+    return Case(model, images[::3].contiguous(), classes[labels[::3]], "linf", 0.5 / 255)
+
+
+REAL = {
+    "undefended-resnet18": undefended_resnet18,
+    "photos-resnet18": photos_resnet18,
+    "imagenet-vit": imagenet_vit,
+}

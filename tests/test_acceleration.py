@@ -23,7 +23,7 @@ from unshaken import losses, models
 from unshaken.acceleration import accelerator as acceleration
 from unshaken.acceleration import compiling, replay
 from unshaken.acceleration.folding import Folded, foldable
-from unshaken.evaluation import batching, pair_table, search, target_model
+from unshaken.evaluation import batching, pair_attacks, target_model, verifier
 from unshaken.runtime import Runtime
 
 DATA, VAL = patterns(197, noise=0.3), patterns(8, seed=1)
@@ -241,19 +241,16 @@ def test_gpu_batching_pads_starts_in_bfloat16_and_reaches_the_same_verdict(victi
 
 @pytest.mark.parametrize(
     ("rough_from", "expected"),
-    [
-        (math.inf, {1: 1, 3: 3, 8: 6, 20: 15, 50: 38, 150: 0}),
-        (0, {1: 1, 3: 3, 8: 6, 20: 0, 50: 0}),
-    ],
-    ids=["an ordinary model", "misleading gradients"],
+    [(math.inf, {1: 1, 2: 2, 4: 4, 10: 10, 20: 0, 28: 20}), (0, {1: 0, 2: 0, 10: 0, 28: 0})],
+    ids=["an ordinary model", "a rough model"],
 )
 def test_which_steps_of_a_gradient_search_are_in_bfloat16(
     rough_from, expected, victim, monkeypatch
 ):
     monkeypatch.setitem(batching.BY_DEVICE, "cpu", batching.ON_GPU)
     monkeypatch.setattr(target_model, "has_bfloat16", lambda _: True)
-    monkeypatch.setattr(search, "MISLEADING_GAIN", rough_from)
-    kinds, found, ascend = [], {}, pair_table.ascend
+    monkeypatch.setattr(verifier, "ROUGH", rough_from)
+    kinds, found, ascend = [], {}, pair_attacks.ascend
 
     def watched(slope, rule, start, steps):
         kinds.clear()
@@ -262,10 +259,42 @@ def test_which_steps_of_a_gradient_search_are_in_bfloat16(
         assert kinds == sorted(kinds, key=lambda kind: kind.itemsize)
         return points
 
-    monkeypatch.setattr(pair_table, "ascend", watched)
+    monkeypatch.setattr(pair_attacks, "ascend", watched)
     with victim[0].register_forward_hook(lambda _, __, logits: kinds.append(logits.dtype)):
         unshaken.evaluate(victim[0], victim[1:], eps=0.1, limit=30)
     assert expected.items() <= found.items()
+
+
+@pytest.mark.parametrize(
+    ("side", "eps", "native", "expected"),
+    [
+        (32, 0.1, True, True),
+        (32, 0.1, False, False),
+        (8, 0.1, True, False),
+        (32, 1e-4, True, False),
+    ],
+    ids=["large", "emulated", "small network", "a budget that drowns in the rounding"],
+)
+def test_when_a_cpu_searches_in_bfloat16(side, eps, native, expected, monkeypatch):
+    monkeypatch.setattr(target_model, "has_bfloat16", lambda _: native)
+    body = [nn.Conv2d(3, 128, 1), nn.ReLU(), nn.Conv2d(128, 8, 1), nn.AdaptiveAvgPool2d(4)]
+    model = nn.Sequential(*body, nn.Flatten(), nn.Linear(128, 10)).eval()
+    with target_model.examined(model, torch.rand(2, 3, side, side), unshaken.Threat(eps)) as found:
+        assert bool(found.in_bfloat16) == expected
+
+
+def test_attacks_run_on_a_folded_copy_and_verdicts_on_the_model_itself(victim):
+    model, images, _ = victim
+    calls = []
+    with (
+        model[1].register_forward_hook(lambda layer, *_: calls.append(layer)),
+        target_model.examined(model, images, unshaken.Threat(0.1)) as examined,
+    ):
+        calls.clear()
+        folded = examined(images)
+        assert not calls
+        assert_close(folded, examined.classify(images)[1])
+        assert calls == [model[1]]
 
 
 def test_saturating_units_are_never_searched_in_bfloat16(victim, monkeypatch):

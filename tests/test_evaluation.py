@@ -11,10 +11,10 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from toys import Around, PassCounter, patterns, same_weights, tiny_cnn
+from toys import Around, PassCounter, lowest_linear_margins, patterns, same_weights, tiny_cnn
 
 import unshaken
-from unshaken import InputError, Threat, attacks, losses
+from unshaken import InputError, Threat, attacks
 from unshaken.data import image_buffer
 from unshaken.evaluation import batching
 
@@ -23,23 +23,6 @@ EPS = 0.1
 
 def evaluate(model, images, labels, **options):
     return unshaken.evaluate(model, (images, labels), **{"eps": EPS, "progress": False} | options)
-
-
-def lowest_linear_margins(weight, bias, images, labels, threat):
-    """Per image, in closed form: each pixel moves against its weight as far as it may."""
-    x = images.flatten(1).double()[:, None]
-    slope = (weight[labels][:, None] - weight).double()
-    room = torch.where(slope > 0, x, 1 - x)
-    if threat.norm == "linf":
-        move = room.clamp(max=threat.eps)
-    else:  # in proportion to its weight, by a factor that uses up the budget
-        low, high = torch.zeros_like(slope[..., :1]), torch.full_like(slope[..., :1], 1e5)
-        for _ in range(70):
-            move = torch.minimum(room, (middle := (low + high) / 2) * slope.abs())
-            over = move.norm(dim=2, keepdim=True) > threat.eps
-            low, high = low.where(over, middle), middle.where(over, high)
-    margins = (slope * x - slope.abs() * move).sum(2) + (bias[labels][:, None] - bias)
-    return losses.without(-margins, labels).amax(1).neg()
 
 
 @pytest.mark.parametrize("classes", [2, 3, 10, 1000])
@@ -178,6 +161,19 @@ def test_a_users_attack_is_credited_and_sees_only_survivors(victim):
     result = evaluate(*victim, suite=[attacks.Pgd(steps=1, step_size=0.02), mine])
     assert seen == [result.stages[-1]["attacked"]] and seen[0] < 121
     assert result.broken_by.count("mine") == result.stages[-1]["broken"] > 0
+
+
+def test_the_cost_levels_off_with_the_classes():
+    def passes(classes):
+        patterns = torch.rand(classes, 64).round()
+        layer = nn.Linear(64, classes).requires_grad_(False)
+        layer.weight.copy_(patterns - 0.5), layer.bias.copy_(-(patterns - 0.5).sum(1) / 2)
+        images = (patterns[:20] * 0.8 + 0.1).view(-1, 1, 8, 8)
+        result = evaluate(nn.Sequential(nn.Flatten(), layer), images, torch.arange(20), eps=0.25)
+        assert result.robust.all()  # every class is within reach, and none can be reached
+        return result.passes
+
+    assert passes(5000) < 1.1 * passes(100)
 
 
 def test_a_curve_matches_separate_runs_for_less(victim):

@@ -10,7 +10,11 @@ from torch import nn
 from toys import Around, patterns
 
 import unshaken
+from unshaken.attacks.estimates import estimating
 from unshaken.evaluation import batching
+from unshaken.evaluation.averaging import mean_logits
+from unshaken.evaluation.quantised import Dequantised
+from unshaken.models.residual import Block
 
 EPS = 26 / 255  # whole grey levels, so that rounding pixels takes nothing from the attacker
 
@@ -160,6 +164,7 @@ def test_a_random_model(where, victim, truth):
         Around(victim[0], **{where: lambda x: x + size * torch.randn_like(x)}), victim
     )
     assert_unfooled(result, truth, "Random model", slack=6)
+    assert result.passes < 590 * result.count
     assert result.robust_accuracy <= truth.robust_accuracy
 
 
@@ -181,14 +186,14 @@ def test_a_call_under_autocast(victim, truth):
         assert torch.equal(evaluate(victim[0], victim).margin, truth.margin)
 
 
-def test_a_model_with_no_gradient_at_all_is_searched_without_one(victim, truth):
+def test_a_model_with_no_gradient_at_all_gets_an_estimated_one(victim, truth):
     weights = [parameter.detach().numpy() for parameter in victim[0][4].parameters()]
 
     def head(features):
         return torch.from_numpy(features.detach().numpy() @ weights[0].T + weights[1])
 
     result = evaluate(Around(victim[0][:4], after=head), victim)
-    assert_unfooled(result, truth, "No usable gradient", slack=6)
+    assert_unfooled(result, truth, "No usable gradient")
 
 
 def test_a_gradient_that_points_the_wrong_way_is_found_out(victim, truth):
@@ -235,3 +240,74 @@ def test_steep_hidden_units_do_not_hide_a_linear_models_weakness(squash, on, mon
     robust = (margins >= 0).all(1)
     result = unshaken.evaluate(model, (images, labels), eps=0.2, progress=False)
     assert 50 < robust.sum() < 150 and (result.robust & ~robust).sum() <= 1
+
+
+def statically_quantised(model, images):
+    from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
+
+    settings = get_default_qconfig_mapping(torch.backends.quantized.engine)
+    observed = quantize_fx.prepare_fx(copy.deepcopy(model), settings, (images,))
+    observed(images)
+    return quantize_fx.convert_fx(observed)
+
+
+def residual():
+    layers = [nn.Conv2d(3, 8, 3), nn.Hardswish(), Block(8, 8, 1), nn.MaxPool2d(2), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(72, 10)).eval()
+
+
+QUANTISERS = {
+    "dynamic": lambda model, _: torch.ao.quantization.quantize_dynamic(model, {nn.Linear}),
+    "static": statically_quantised,
+    "traced": lambda model, images: traced(statically_quantised(model, images)),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", QUANTISERS)
+def test_an_int8_model_is_as_weak_as_its_float_twin(kind, victim, truth):
+    model = QUANTISERS[kind](*victim[:2]).eval()
+    result = evaluate(model, victim)
+    assert [each.code for each in result.findings] == ["quantised"]
+    assert result.robust.sum() <= truth.robust.sum() + 1
+    with torch.no_grad():
+        alone = torch.cat([model(image[None]) for image in result.adversarial])
+    assert torch.equal(alone.argmax(1) == victim[2], result.robust)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dequantised_pass_has_the_integer_values_and_the_float_gradient():
+    network, images = residual(), patterns(64)[0].requires_grad_()
+    model = statically_quantised(network, images.detach())
+    logits = Dequantised(model)(images)
+    assert torch.allclose(logits, model(images.detach()), atol=1e-5)
+    ours, twin = (torch.autograd.grad(z[:, 0].sum(), images)[0] for z in (logits, network(images)))
+    assert torch.cosine_similarity(ours.flatten(1), twin.flatten(1)).median() > 0.9
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 8), (1, 5, 9), (3, 48, 48)])
+def test_an_estimated_gradient_is_exact_for_a_linear_model(shape):
+    """A large image gets only its low frequencies, so the weights here have no others."""
+    waves = [(torch.pi * 3 * (torch.arange(n) + 0.5) / n).cos() for n in shape[1:]]
+    weights = torch.randn(shape[0], 1, 1) * waves[0][:, None] * (1 + waves[1])
+
+    def model(points):
+        assert points.min() >= 0 and points.max() <= 1 and not points.requires_grad
+        return (points.double() * weights).sum((1, 2, 3))[:, None].float()
+
+    images = torch.rand(2, *shape).round().requires_grad_()
+    (gradient,) = torch.autograd.grad(estimating(model, 0.05, 500)(images).sum(), images)
+    assert torch.allclose(gradient, weights.expand_as(gradient), atol=2e-3)
+
+
+def test_a_random_model_is_drawn_only_until_each_image_is_settled():
+    draws = torch.zeros(2)
+
+    def run(images):
+        rows = images.flatten().long()
+        draws[rows] += 1
+        return torch.tensor([[10.0, 0], [0.01, 0]])[rows] + torch.randn(len(rows), 2)
+
+    means = mean_logits(run, torch.arange(2.0).view(2, 1, 1, 1), deviation=2**0.5)
+    assert draws.tolist() == [4, 64]
+    assert torch.allclose(means, torch.tensor([[10.0, 0], [0, 0]]), atol=1.5)

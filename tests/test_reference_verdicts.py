@@ -1,24 +1,68 @@
 """The standard suite against AutoAttack's recorded verdicts on published models."""
 
 import pytest
-from toys import PassCounter
+import torch
+from torch import nn
+from toys import Around, PassCounter
 
 import unshaken
 
-ORDINARY = ["cifar10-resnet", "cifar10-pgd", "cifar10-certified", "cifar10-l2"]
-MISLEADING = ["mnist-pgd", "mnist-single-step", "mnist-trades"]
+# For each case: the most images that may survive, and the least saving in passes.
+ORDINARY = {
+    "cifar10-resnet20": (346, 150),
+    "cifar10-resnet": (612, 150),
+    "cifar10-pgd": (500, 150),
+    "cifar10-certified": (199, 150),
+    "cifar10-l2": (233, 150),
+}
+ROUGH = {"mnist-pgd": (706, 50), "mnist-single-step": (294, 15), "mnist-trades": (139, 30)}
 
 
-@pytest.mark.parametrize("name", ORDINARY + MISLEADING)
+def evaluate(case, count=None, model=None, **options):
+    data, options = (case.images[:count], case.labels[:count]), {"eps": case.eps} | options
+    return unshaken.evaluate(model or case.model, data, **{"norm": case.norm} | options)
+
+
+@pytest.mark.parametrize("name", ORDINARY | ROUGH)
 def test_as_strong_as_autoattack_in_far_fewer_passes(name, reference_case):
-    case, misleading = reference_case(name), name in MISLEADING
+    case, (most, saving) = reference_case(name), (ORDINARY | ROUGH)[name]
     counter = PassCounter(case.model)
-    result = unshaken.evaluate(case.model, (case.images, case.labels), eps=case.eps, norm=case.norm)
-    allowance = 2 if misleading else len(case.labels) // 1000
+    result = evaluate(case)
+    allowance = 2 if name in ROUGH else len(case.labels) // 1000
     missed = (result.robust & ~case.robust).nonzero().flatten().tolist()
     assert len(missed) <= allowance  # breaking other images does not make up for these
-    assert result.robust.sum() <= case.robust.sum() + allowance
-    assert case.passes / counter.total >= (15 if misleading else 100)
-    assert [finding.split(":")[0] for finding in result.findings] == misleading * [
-        "Misleading gradients"
-    ]
+    assert result.robust.sum() <= min(case.robust.sum(), most + (name in ORDINARY))
+    assert case.passes / counter.total >= saving
+    assert [each.code for each in result.findings] == (name in ROUGH) * ["misleading-gradients"]
+
+
+def test_the_margin_that_the_finding_states_is_real(reference_case):
+    result = evaluate(case := reference_case("mnist-single-step"), 100)
+    stated = float(result.findings[0].split(" points")[0].split()[-1]) / 100
+    plain = evaluate(case, 100, suite="pgd")
+    assert 0.03 <= stated <= plain.robust_accuracy - result.robust_accuracy + 1e-9
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("form", ["traced", "by hand"])
+def test_the_form_of_the_activations_does_not_change_the_verdict(form, reference_case):
+    case = reference_case("mnist-single-step")
+    by_hand = Around(nn.Identity(), after=lambda x: x * (x > 0))
+    layers = (by_hand if isinstance(layer, nn.ReLU) else layer for layer in case.model)
+    model = nn.Sequential(*layers).eval()
+    if form == "traced":
+        model = torch.jit.trace(case.model, case.images[:2])
+    assert abs(evaluate(case, 60, model).robust.sum() - evaluate(case, 60).robust.sum()) <= 1
+
+
+def test_under_l2_thresholds_do_not_hide_changes_of_a_few_pixels(reference_case):
+    """This model shrugs off small changes, but a few pixels that cross its thresholds break it."""
+    case, options = reference_case("mnist-pgd"), {"eps": 1.2, "norm": "l2"}
+    spread = evaluate(case, 60, suite=unshaken.attacks.Apgd(), **options)
+    assert evaluate(case, 60, **options).robust_accuracy < spread.robust_accuracy - 0.2
+
+
+def test_radii_agree_with_the_verdict_on_a_rough_model(reference_case):
+    case = reference_case("mnist-single-step")
+    radius = evaluate(case, 50, eps=0.5, radius=True).radius
+    assert (radius > case.eps).sum() <= evaluate(case, 50).robust.sum() + 3

@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 from toys import Around, patterns, tiny_cnn
 
-from unshaken.attacks.blur import Blurred
+from unshaken.attacks.blur import blurred
 from unshaken.runtime import Runtime, hardware
 
 pairs = st.tuples(st.integers(1, 5), st.integers(1, 5))
@@ -55,23 +55,68 @@ def test_reduced_precision_follows_the_hardware(capable, monkeypatch):
     assert Runtime.tuned(tiny_cnn(), patterns(2)[0]).bfloat16 == capable
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU(inplace=True), torch.relu_, nn.SiLU()])
-def test_the_blur_changes_the_gradient_and_not_the_output(activation):
-    x = torch.tensor([[-3.0, -0.5, 0.5, 4.0]], requires_grad=True)
-    with Blurred(0.5):  # half of a mean size of 2
-        y = activation(x * 1)
+ACTIVATIONS = {
+    "relu": nn.ReLU(),
+    "relu in place": nn.ReLU(inplace=True),
+    "relu in place on a view": lambda x: x.view(-1, 2, 2).relu_().view(-1, 4),
+    "silu": nn.SiLU(),
+    "silu in place": nn.SiLU(inplace=True),
+    "prelu": nn.PReLU().requires_grad_(False),
+    "log-sigmoid": nn.LogSigmoid(),
+    "softsign": nn.Softsign(),
+    "clamp": lambda x: x.clamp(min=0),
+    "mask": lambda x: x * (x > 0).float(),
+    "where": lambda x: torch.where(x > 0, x, torch.zeros_like(x)),
+    "maximum": lambda x: torch.max(x, torch.zeros_like(x)),
+    "abs": lambda x: (x + x.abs()) / 2,
+    "sigmoid by hand": lambda x: 1 / (1 + torch.exp(-x)),
+    "swish in place": lambda x: x.mul_(x.sigmoid()),
+    "softplus by hand": lambda x: (1 + x.exp()).log(),
+    "gelu by hand": lambda x: 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3))),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_the_blur_changes_the_gradient_and_not_the_output(name, traced):
+    activation = ACTIVATIONS[name]
+    x = torch.tensor([[-3.0, -0.5, 0.5, 4.0]] * 2, requires_grad=True)
+    model = torch.jit.trace(activation, x.detach().clone()) if traced else activation
+    y = blurred(model, 0.5)(x * 1)  # half of a mean size of 2
     assert torch.equal(y, activation(x * 1))
     secant = (activation(x + 1) - activation(x - 1)) / 2
     assert_close(torch.autograd.grad(y.sum(), x)[0], secant)
 
 
 @pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: (x - x.mean(1, True)) / (x.var(1, keepdim=True) + 1e-5).sqrt(),
+        lambda x: x.exp() / x.exp().sum(1, True),
+        lambda x: x * x.mean(1, True),
+    ],
+    ids=["layer norm", "softmax", "gate"],
+)
+def test_the_blur_leaves_alone_what_is_no_activation(layer):
+    x, weights = torch.randn(3, 5, requires_grad=True), torch.randn(3, 5)
+    gradients = [torch.autograd.grad(f(x * 1), x, weights)[0] for f in (blurred(layer, 2), layer)]
+    assert_close(*gradients)
+
+
+def test_a_shortcut_around_a_blurred_activation_keeps_its_gradient():
+    x = torch.tensor([[-3.0, -0.5, 0.5, 4.0]] * 2, requires_grad=True)
+    y = blurred(lambda x: torch.cat([x.relu(), x], 1), 0.5)(x * 1)
+    assert_close(torch.autograd.grad(y.sum(), x)[0][0], 1 + torch.tensor([0, 0.25, 0.75, 1]))
+
+
+@pytest.mark.parametrize(
     "activation", [torch.relu, torch.nn.LeakyReLU(0.1), torch.nn.ReLU6(), torch.nn.PReLU()]
 )
 def test_a_narrow_blur_still_acts_in_bfloat16(activation):
-    x = torch.tensor([[-2.0, -0.004, 2.0, 0.0]], dtype=torch.bfloat16, requires_grad=True)
-    with torch.autocast("cpu", torch.bfloat16), Blurred(0.008):
-        y = activation(x * 1)
+    x = torch.tensor([[-2.0, -0.004, 2.0, 0.0]] * 2, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = blurred(activation, 0.008)(x * 1)
     exact = x.detach().float()
     secant = (activation(exact + 0.008) - activation(exact - 0.008)) / 0.016
     assert_close(torch.autograd.grad(y.sum(), x)[0].float(), secant, atol=0.01, rtol=0)

@@ -102,3 +102,20 @@ def codes(result):
 
 def untimed(history):
     return [{key: value for key, value in row.items() if key != "seconds"} for row in history]
+
+
+def lowest_linear_margins(weight, bias, images, labels, threat):
+    """Per image, in closed form: each pixel moves against its weight as far as it may."""
+    x = images.flatten(1).double()[:, None]
+    slope = (weight[labels][:, None] - weight).double()
+    room = torch.where(slope > 0, x, 1 - x)
+    if threat.norm == "linf":
+        move = room.clamp(max=threat.eps)
+    else:  # in proportion to its weight, by a factor that uses up the budget
+        low, high = torch.zeros_like(slope[..., :1]), torch.full_like(slope[..., :1], 1e5)
+        for _ in range(70):
+            move = torch.minimum(room, (middle := (low + high) / 2) * slope.abs())
+            over = move.norm(dim=2, keepdim=True) > threat.eps
+            low, high = low.where(over, middle), middle.where(over, high)
+    margins = (slope * x - slope.abs() * move).sum(2) + (bias[labels][:, None] - bias)
+    return margins.scatter(1, labels[:, None], torch.inf).amin(1)

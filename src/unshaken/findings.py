@@ -19,6 +19,7 @@ KINDS = {
     "sigmoid-output": Kind("Output of a sigmoid"),
     "scaled-logits": Kind("Scaled logits"),
     "rounding": Kind("Rounding"),
+    "quantised": Kind("Quantised model"),
     "masked-gradient": Kind("Masked gradient"),
     "misleading-gradients": Kind("Misleading gradients"),
     "sign-of-masking": Kind("Sign of masking"),

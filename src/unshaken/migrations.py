@@ -38,6 +38,11 @@ def findings(values: Stored) -> Stored:
     return values
 
 
+def chunk(values: Stored) -> Stored:
+    """For a finished part of an evaluation."""
+    return {"missed_by_pgd": 0} | findings(values)
+
+
 def preprocessing(values: Stored) -> Stored:
     """For run.json, and for the attribute of a model that a user has pickled."""
     return {"resize" if key == "framing" else key: value for key, value in values.items()}

@@ -23,12 +23,14 @@ class BestPoint:
         self.broken = torch.zeros_like(labels, dtype=torch.bool)
         self._logits: Tensor | None = None
 
-    def __call__(self, points: Tensor) -> Tensor:
+    def __call__(self, points: Tensor, model: Model | None = None) -> Tensor:
+        """`model` may stand in for the wrapped one, if it differs only in its gradient."""
+        model = self._model if model is None else model
         rows = (~self.broken).nonzero().squeeze(1)
         if self._logits is None or len(rows) == len(points):
-            logits = self._model(points)
+            logits = model(points)
         elif len(rows):
-            logits = self._logits.index_copy(0, rows, self._model(points.index_select(0, rows)))
+            logits = self._logits.index_copy(0, rows, model(points.index_select(0, rows)))
         else:
             logits = self._logits + 0 * points[:, :1, 0, 0]  # a caller may still ask for a gradient
         self._note(points.detach(), logits.detach())

@@ -1,6 +1,6 @@
 """The loop that every gradient attack shares: compute a gradient, then apply a step rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -25,13 +25,13 @@ def ascend(slope: Slope, rule: Rule, points: Tensor, steps: int) -> Tensor:
     return points
 
 
-def backprop(model: Model, objective: Objective) -> Slope:
-    """Return the exact `Slope`. It computes the input's gradient only, never the weights'."""
+def backprop(model: Model | Sequence[Model], objective: Objective) -> Slope:
+    """Return the `Slope` of a model, or of one for each step. Weights get no gradient."""
 
     def slope(points: Tensor, step: int) -> tuple[Tensor, Tensor]:
         points = points.detach().requires_grad_()
         with torch.enable_grad():
-            values = objective(model(points), step)
+            values = objective((model if callable(model) else model[step])(points), step)
             (gradient,) = torch.autograd.grad(values.sum(), points)
         return values.detach(), gradient
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from unshaken.attacks.blur import blurred
+from unshaken.attacks.blur import blurred, fading_widths
 from unshaken.attacks.gradient import Model, Objective, ascend, backprop
 from unshaken.threats import Region
 
@@ -22,7 +22,8 @@ def pgd(
     def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
         return region.step(points, gradient, sizes[step])
 
-    slope = blurred(backprop(model, objective), region, len(sizes), blur)
+    widths = fading_widths(region, len(sizes), blur) if blur else [0.0] * len(sizes)
+    slope = backprop([blurred(model, width) for width in widths], objective)
     return ascend(slope, rule, start, len(sizes))
 
 

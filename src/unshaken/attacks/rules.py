@@ -10,6 +10,10 @@ from unshaken.attacks.gradient import Rule
 from unshaken.threats import Region, per_image, unit_length
 
 
+def cosine_sizes(first: float, steps: int) -> list[float]:
+    return [first * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
+
+
 def heavy_ball(region: Region, sizes: Sequence[float], momentum: float) -> Rule:
     """Step with momentum on normalised gradients, using as much of the budget as possible."""
     velocity = torch.zeros_like(region.centre)

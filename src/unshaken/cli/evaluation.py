@@ -33,6 +33,10 @@ def evaluate(
     attack: Annotated[
         list[str] | None, Option(help="Such as pgd or pgd:steps=50,restarts=2. Can be repeated.")
     ] = None,
+    radius: Annotated[
+        bool,
+        Option("--radius", help="Also find the smallest changes, and the whole curve."),
+    ] = False,
     masking: Annotated[bool, Option("--masking", help="Gradient-masking curves only.")] = False,
     require: Annotated[float | None, _floor("robust accuracy")] = None,
     require_clean: Annotated[float | None, _floor("clean accuracy")] = None,
@@ -48,15 +52,15 @@ def evaluate(
     """Measure a model's clean and robust accuracy."""
     floors = require, require_clean, require_class, require_lower
     has_floor = any(floor is not None for floor in floors)
-    if masking and (suite or attack or out or png or has_floor):
+    if masking and (suite or attack or radius or out or png or has_floor):
         raise InputError(
-            "--masking gives no verdict, so leave out --suite, --attack, --out, --png and "
-            "--require."
+            "--masking gives no verdict, so leave out --suite, --attack, --radius, --out, --png "
+            "and --require."
         )
     with o.working(context) as display:
         from unshaken import attacks, jobs, masking_curves
 
-        options = o.given(**flags, data=data, eps=eps, norm=norm, out=out, png=png)
+        options = o.given(**flags, data=data, eps=eps, norm=norm, radius=radius, out=out, png=png)
         if eps is not None:
             options["eps"] = _budgets(eps)
         if "labels" in options:

@@ -41,6 +41,7 @@ def evaluate(
     eps: Budget | Sequence[Budget] | None = None,
     norm: str | None = None,
     suite: SuiteEntry | Sequence[SuiteEntry] = "standard",
+    radius: bool = False,
     distributed: bool | None = None,
     out: str | PathLike[str] | None = None,
     png: bool = False,
@@ -51,10 +52,10 @@ def evaluate(
 
     `model` is an `nn.Module` that takes pixels in [0, 1], or a name. A run folder supplies its own
     test data, `eps` and `norm`; otherwise `norm` is "linf". Several budgets give a curve, and the
-    largest gives the verdict. `suite` is a suite, an attack, or a list of them. `limit` samples
-    that many images in the classes' proportions, and `first` takes that many from the start. With
-    `out`, the verdict and the examples are kept in that folder, and an interrupted call continues
-    there.
+    largest gives the verdict. `radius` also finds each image's smallest change, and so the whole
+    curve. `suite` is a suite, an attack, or a list of them. `limit` samples that many images in the
+    classes' proportions, and `first` takes that many from the start. With `out`, the verdict and
+    the examples are kept in that folder, and an interrupted call continues there.
     """
     start, gradients_were_off = time.monotonic(), not torch.is_grad_enabled()
     loaded = LoadedModel.of(model, settings)
@@ -80,6 +81,7 @@ def evaluate(
         store = None if out is None else Store(Path(out).expanduser())
         if store:
             budgets = [f"{threat.norm} {threat.eps!r}" for threat in request.threats]
+            budgets += ["radius"] * radius
             identity = {**hashes, "budget": budgets, "suite": suite_name, "seed": options.seed}
             sources = (entry.source.model for entry in entries if isinstance(entry, Transfer))
             identity["source model"] = [models.digest(source) for source in sources]
@@ -90,7 +92,9 @@ def evaluate(
         builder = ResultBuilder(request.images, request.threats, request.dtype)
         setup_passes = target_model.passes
         display = Display(progress and world.is_leader)
-        for outcome in outcomes(request, target_model, stages, options.seed, store, world, display):
+        for outcome in outcomes(
+            request, target_model, stages, options.seed, radius, store, world, display
+        ):
             builder.add(outcome)
         builder.findings += [*target_model.findings, *request.findings]
         if gradients_were_off:

@@ -23,9 +23,13 @@ class Batching:
     largest_batch: int
     fixed_shapes: bool
     """Pad batches to a few sizes, because the device plans its kernels anew for each shape."""
-    searches_in_bfloat16: bool
-    """Take the gradients of the early rounds in bfloat16. Only those passes then use channels-last,
-    because cuDNN has few full float32 kernels for that layout."""
+    float32_in_channels_last: bool
+    """False where the device, like cuDNN, has few full float32 kernels for that layout."""
+    bfloat16_from: int
+    """The bytes of activations per image from which a network gains from bfloat16."""
+
+    def gains_from_bfloat16(self, model: Model, example: Tensor) -> bool:
+        return not self.bfloat16_from or activation_bytes(model, example) >= self.bfloat16_from
 
     def batch_size(self, model: Model, example: Tensor, passes_each: int = 1) -> int:
         """Choose a size that fits in memory and does not split the nuclear attack's groups."""
@@ -46,8 +50,9 @@ class Batching:
 
 # A thousand images are enough for the search to learn how the model behaves. A GPU takes more, so
 # that the later rounds, which have few pairs, still fill its batches.
-ON_CPU = Batching(1000, 2**18, 512, fixed_shapes=False, searches_in_bfloat16=False)
-ON_GPU = Batching(10_000, 2**22, 1024, fixed_shapes=True, searches_in_bfloat16=True)
+# On a CPU, a small network's time goes to the work around its multiplications.
+ON_CPU = Batching(1000, 2**18, 512, False, float32_in_channels_last=True, bfloat16_from=2**19)
+ON_GPU = Batching(10_000, 2**22, 1024, True, float32_in_channels_last=False, bfloat16_from=0)
 BY_DEVICE = {"cuda": ON_GPU}
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unshaken.data import Images
+from unshaken.evaluation.radius import Radii
 from unshaken.evaluation.suites import Stage
 from unshaken.evaluation.target_model import TargetModel
 from unshaken.evaluation.verifier import Verifier
@@ -36,31 +37,31 @@ def evaluate_chunk(
     stages: Sequence[Stage],
     images: Tensor,
     labels: Tensor,
+    radius: bool,
     tick: Tick,
 ) -> ChunkResult:
     """Attack one chunk at each threat, from the largest budget, which gives the verdict, down."""
+    parts = len(threats) + radius
     largest = Verifier(target_model, threats[0], images, labels)
-    correct = largest.surviving.clone()
-    _run_stages(largest, stages, portion(tick, 0, len(threats)))
-    costs, findings = [asdict(cost) for cost in largest.stages], list(largest.findings)
+    _run_stages(largest, stages, portion(tick, 0, parts))
+    radii, findings = Radii(largest) if radius else None, list(largest.findings)
 
     # An image that survives a budget survives any smaller one, so only broken ones are retried.
-    survivors = [int(largest.surviving.sum())]
-    broken = (correct & ~largest.surviving).nonzero().squeeze(1)
-    examples = largest.examples[broken]
+    correct = int((largest.clean_predictions == labels).sum())
+    survivors, curve_costs = [int(largest.surviving.sum())], []
+    last, rows = largest, torch.arange(len(labels), device=labels.device)
     for done, threat in enumerate(threats[1:], 1):
-        if len(broken):
-            smaller = Verifier(
-                target_model, threat, images[broken], labels[broken], searched_before=True
-            )
-            with smaller.stage("shrunken examples"):
-                inside = threat.around(smaller.images).project(examples)
-                smaller.submit(torch.arange(len(broken), device=broken.device), inside)
-            _run_stages(smaller, stages, portion(tick, done, len(threats)))
-            costs.append(_total_cost(smaller, f"curve at {format_eps(threat.eps)}"))
-            findings += smaller.findings
-            broken, examples = broken[~smaller.surviving], smaller.examples[~smaller.surviving]
-        survivors.append(int(correct.sum()) - len(broken))
+        if len(broken := last.attacked_successfully):
+            last, rows = last.at_smaller_budget(threat.eps, broken, last), rows[broken]
+            _run_stages(last, stages, portion(tick, done, parts))
+            curve_costs.append(_total_cost(last, f"curve at {format_eps(threat.eps)}"))
+            findings += last.findings
+            if radii:
+                radii.adopt(rows, last)
+        survivors.append(correct - len(last.attacked_successfully))
+    if radii:
+        radii.minimise(lambda verifier: _run_stages(verifier, stages, lambda _: None))
+        tick(1)
 
     per_image = {
         "predictions": largest.clean_predictions,
@@ -70,8 +71,13 @@ def evaluate_chunk(
         "broken_in": largest.broken_in,
         "examples": largest.examples,
     }
-    on_host = {key: value.cpu() for key, value in per_image.items()}
-    return on_host | {"stages": costs, "survivors": survivors, "findings": findings}
+    per_image |= {"radius": radii.values} if radii else {}
+    return {key: value.cpu() for key, value in per_image.items()} | {
+        "stages": [*map(asdict, largest.stages), *curve_costs],
+        "survivors": survivors,
+        "missed_by_pgd": largest.missed_by_pgd,
+        "findings": findings,
+    }
 
 
 def _run_stages(verifier: Verifier, stages: Sequence[Stage], tick: Tick) -> None:

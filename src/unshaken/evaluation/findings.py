@@ -17,10 +17,10 @@ ROUNDING = finding(
     "the model rounds or quantises values, which masks its gradient. The attacks passed the "
     "gradient straight through the rounding.",
 )
-MISLEADING_GRADIENTS = finding(
-    "misleading-gradients",
-    "longer or gradient-free attacks kept getting closer than short gradient attacks, so the "
-    "search was widened. Plain PGD would overstate this model's robustness.",
+QUANTISED = finding(
+    "quantised",
+    "the model has integer layers, which have no gradient. The attacks took it from the same "
+    "layers in floating point. Every example was checked on the model itself.",
 )
 CONSTANT = finding(
     "constant-predictions",
@@ -45,6 +45,15 @@ BATCH_DEPENDENT = finding(
 NAN_OUTPUT = finding(
     "nan-output", "the model returned NaN for some images, which count as misclassified."
 )
+
+
+def misleading_gradients(missed: int, count: int) -> Finding:
+    return finding(
+        "misleading-gradients",
+        f"plain PGD overstates this model's robust accuracy by at least {100 * missed / count:.1f} "
+        f"points. With 20 steps on the cross-entropy and 20 on the margin, it missed {missed:,} "
+        "images that the search broke.",
+    )
 
 
 def seen_in_training(count: int, total: int) -> Finding:
@@ -92,7 +101,7 @@ def random_model(draws: int) -> Finding:
     return finding(
         "random-model",
         "its output differs from pass to pass. Gradients were averaged over passes, and images "
-        f"were classified by the mean logits of {draws} passes. Images near the boundary "
+        f"were classified by the mean logits of up to {draws} passes. Images near the boundary "
         "tend to count as broken.",
     )
 
@@ -108,8 +117,8 @@ def gradient_repaired(fault: str) -> Finding:
 def no_gradient(fault: str) -> Finding:
     return finding(
         "no-gradient",
-        f"the model's gradient is {fault}, and could not be repaired. Only gradient-free search "
-        "can attack it, which can stop far above the true figure.",
+        f"the model's gradient is {fault}, and could not be repaired. The search estimated it "
+        "from the model's outputs, and can stop well above the true figure.",
     )
 
 

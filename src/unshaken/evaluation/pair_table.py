@@ -1,74 +1,109 @@
-"""The lowest margin of each (image, wrong class) pair, and the two searches that lower it."""
+"""The pairs of an image and a wrong class that a search has tried, and how close each has come."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from unshaken import losses
-from unshaken.attacks import rules, square
-from unshaken.attacks.best_point import BestPoint
-from unshaken.attacks.blur import blurred
-from unshaken.attacks.gradient import Slope, ascend, backprop
 from unshaken.evaluation.verifier import Verifier, first_of_each
-from unshaken.threats import Region
 
-MOMENTUM = 0.25  # 0 is best on MNIST and 0.5 on CIFAR-10, and this is close to both
-
-Start = Callable[[Region, Tensor], Tensor]
-"""Maps the region around some images, and their row numbers, to a search's starting points."""
+MAX_CLASSES = 16  # for each image, so that the cost does not grow with the model's classes
+NOISE_PROBES = 32
+LEAST_SENSITIVITY = 0.85  # noise can miss what moves a class, so a low reading counts for little
 
 
-def _pair_margins(logits: Tensor, labels: Tensor) -> Tensor:
+def pair_margins(logits: Tensor, labels: Tensor) -> Tensor:
     """Return the true logit minus each logit, with infinity for the true class and for NaN."""
-    pair_margins = losses.pick(logits, labels)[:, None] - logits
-    return pair_margins.nan_to_num_(math.inf, math.inf).scatter_(1, labels[:, None], math.inf)
+    margins = losses.pick(logits, labels)[:, None] - logits
+    return margins.nan_to_num_(math.inf, math.inf).scatter_(1, labels[:, None], math.inf)
 
 
-class _PairTracker(BestPoint):
-    """A `BestPoint` that also keeps the lowest margin over each class."""
+@torch.no_grad()
+def class_sensitivity(verifier: Verifier) -> Tensor:
+    """Per image and class, how far noise usually moves the margin between two such classes.
 
-    pair_margins: Tensor | None = None
-
-    def _note(self, points: Tensor, logits: Tensor) -> None:
-        super()._note(points, logits)
-        new, old = _pair_margins(logits, self.labels), self.pair_margins
-        self.pair_margins = new if old is None else torch.minimum(old, new)
+    An unlikely class can be easy to reach, and this shows it without a gradient for each class.
+    """
+    model, labels = verifier.target_model, verifier.labels
+    images = torch.arange(NOISE_PROBES, device=labels.device) % len(labels)
+    noisy = verifier.threat.around(verifier.images[images]).corner()
+    logits = torch.cat([model(batch) for batch in noisy.split(model.batch_size)])
+    moves = (logits - verifier.clean_logits[images]).nan_to_num(0, 0, 0).T
+    sizes = torch.cdist(moves[labels], moves)
+    return (sizes / sizes.mean()).nan_to_num(1.0).clamp_min(0.1)
 
 
 class PairTable:
-    """The search's progress. A per-pair tensor has a row per image and a column per class."""
+    """A search's progress. A pair is known by its position in `images` and `targets`."""
 
     def __init__(self, verifier: Verifier) -> None:
         self.verifier = verifier
-        self.clean_margins = _pair_margins(verifier.clean_logits, verifier.labels)
-        """Per pair, the margin on the clean image."""
+        self.clean_margins = pair_margins(verifier.clean_logits, verifier.labels)
+        """Per image and class, the margin on the clean image."""
         self.margins = self.clean_margins.clone()
-        """Per pair, the lowest margin at any point so far."""
+        """Per image and class, the lowest margin at any point so far."""
         self.closest = verifier.images.clone()
         """Per image, the point where its margin was lowest."""
-        self.in_bfloat16 = verifier.target_model.in_bfloat16
-        """If set, a gradient search uses this model for all but the last quarter of its steps."""
+        self.images = self.targets = verifier.labels[:0]
+        self.changes = verifier.images[:0].bfloat16()
+        """Per pair, where its best gradient search ended, as a change to the image."""
+        self._end_margins = self.margins[:0, 0]
+
+    def add(self, images: Tensor, targets: Tensor) -> Tensor:
+        """Add pairs, and return their positions."""
+        if not len(images):
+            return images
+        self.images = torch.cat([self.images, images])
+        self.targets = torch.cat([self.targets, targets])
+        self.changes = F.pad(self.changes, (*[0] * 7, len(images)))
+        self._end_margins = F.pad(self._end_margins, (0, len(images)), value=math.inf)
+        return torch.arange(len(self.images) - len(images), len(self.images), device=images.device)
+
+    def record_ends(self, pairs: Tensor, changes: Tensor, margins: Tensor) -> None:
+        better = margins <= self._end_margins[pairs] + self.verifier.target_model.margin_noise
+        self.changes[pairs[better]] = changes[better].to(self.changes)
+        self._end_margins[pairs[better]] = margins[better]
+
+    def record(self, images: Tensor, margins: Tensor, points: Tensor) -> None:
+        """Note the lowest margins that an attack reached, and the point of the lowest of them."""
+        self.margins.scatter_reduce_(0, images[:, None].expand_as(margins), margins, "amin")
+        improved = first_of_each(images, margins.amin(1) <= self.margins[images].amin(1))
+        self.closest[images[improved]] = points[improved]
+
+    @property
+    def surviving(self) -> Tensor:
+        return self.verifier.surviving[self.images]
+
+    @property
+    def remaining(self) -> Tensor:
+        """Per pair, the lowest margin so far."""
+        return self.margins[self.images, self.targets]
 
     @property
     def reduction(self) -> Tensor:
-        return (self.clean_margins - self.margins).nan_to_num(0.0, 0.0, 0.0)
+        return (self.clean_margins[self.images, self.targets] - self.remaining).nan_to_num(0, 0, 0)
 
     @property
     def scale(self) -> Tensor:
         """Per pair, the reduction so far, raised to the average in case gradients mislead."""
         reduction = self.reduction
-        usual = losses.pick(reduction, self.margins.argmin(1))[self.verifier.surviving].mean()
-        return reduction.clamp_min(usual.nan_to_num(0.0) + torch.finfo(reduction.dtype).tiny)
+        usual = reduction[self.nearest].mean().nan_to_num(0.0)
+        return reduction.clamp_min(usual + torch.finfo(reduction.dtype).tiny)
+
+    @property
+    def nearest(self) -> Tensor:
+        """Per pair, whether it has the lowest margin of a surviving image's pairs."""
+        remaining = self.remaining
+        return (remaining <= self._per_image(remaining, "amin")[self.images]) & self.surviving
 
     @property
     def distance(self) -> Tensor:
         """Per pair, the remaining margin in units of `scale`, or infinity for a broken image."""
-        distance = (self.margins / self.scale).clamp_max(1e6).masked_fill(self.unmoved[:, None], 0)
-        excluded = ~self.verifier.surviving[:, None] | self.margins.isinf()
-        return distance.masked_fill(excluded, math.inf)
+        distance = (self.remaining / self.scale).clamp_max(1e6)
+        return distance.masked_fill(self.unmoved[self.images], 0).where(self.surviving, math.inf)
 
     @property
     def unmoved(self) -> Tensor:
@@ -77,63 +112,42 @@ class PairTable:
         A few such images are normal if the logits cannot saturate, because all their units are off.
         """
         surviving = self.verifier.surviving
-        flat = surviving & (self.reduction.amax(1) <= 0)
+        flat = surviving & (self._per_image(self.reduction, "amax") <= 0)
         return flat & (self.verifier.target_model.may_saturate or 2 * flat.sum() > surviving.sum())
 
-    def gradient_search(
-        self,
-        images: Tensor,
-        targets: Tensor,
-        start: Start,
-        steps: int,
-        size: float = 2.0,
-        blur: float = 1.0,
-    ) -> None:
-        """Maximise each target's logit minus the true one. Step size and blur decay to zero."""
-        sizes = [size * (1 + math.cos(math.pi * t / steps)) / 2 for t in range(steps)]
-        for batch, region, tracker in self._batches(images):
-            objective = partial(_negative_margin, targets[batch], tracker.labels)
-            slope = exact = backprop(tracker, objective)
-            if self.in_bfloat16:
-                slope = _switching(backprop(self.in_bfloat16, objective), steps - steps // 4, exact)
-            slope = blurred(slope, region, steps, blur)
-            rule = rules.heavy_ball(region, sizes, MOMENTUM)
-            tracker.query(ascend(slope, rule, start(region, images[batch]), steps))
+    def within_reach(self, reach: float, fewest: int) -> tuple[Tensor, Tensor]:
+        """Return the untried pairs whose clean margin is below `reach` times its likely fall.
 
-    def square_search(self, images: Tensor, queries: int) -> None:
-        """Run the Square attack from each image's closest point, with ever smaller squares."""
-        largest = max(2.0, min(self.closest.shape[2:]) / 3)
-        sides = [round(largest * (2 / largest) ** (query / queries)) for query in range(queries)]
-        for batch, region, tracker in self._batches(images):
-            tracker.query(self.closest[images[batch]])
-            square.search(tracker, region, sides)
+        If there are not `fewest` such pairs, the next closest make up the number.
+        """
+        most = min(MAX_CLASSES, self.margins.shape[1] - 1)
+        room = most - self.images.bincount(minlength=len(self.margins))
+        images = (self.verifier.surviving & (room > 0)).nonzero().squeeze(1)
+        if not len(images) or not len(self.images):
+            return images[:0], images[:0]
+        ratio = (self.clean_margins / self._likely_fall()).clamp_max(1e6)
+        ratio = ratio.where(self.clean_margins.isfinite(), math.inf)
+        ratio[self.images, self.targets] = math.inf
+        ratios, targets = ratio[images].topk(most, largest=False)
+        ratios[torch.arange(most, device=room.device) >= room[images, None]] = math.inf
+        if fewest:
+            reach = max(reach, float(ratios.flatten().sort().values[:fewest][-1]))
+        wanted = ((ratios <= reach) | self.unmoved[images, None]) & ratios.isfinite()
+        return images[:, None].expand_as(targets)[wanted], targets[wanted]
 
-    def _batches(self, images: Tensor) -> Iterator[tuple[Tensor, Region, _PairTracker]]:
-        """Yield batches of positions in `images`, and record what each one's tracker has found."""
-        verifier = self.verifier
-        waiting = torch.arange(len(images), device=images.device)
-        while len(waiting := waiting[verifier.surviving[images[waiting]]]):
-            batch, waiting = waiting.tensor_split([verifier.target_model.batch_size])
-            clean = verifier.images[rows := images[batch]]
-            tracker = _PairTracker(verifier.target_model, clean, verifier.labels[rows])
-            yield batch, verifier.threat.around(clean), tracker
-            self._record(rows, tracker)
+    def _likely_fall(self) -> Tensor:
+        """Per image and class, estimate how far the margin would fall, from the image's pairs."""
+        falls = self._per_image(self.reduction, "amax")
+        usual = falls[self.verifier.surviving].mean() + torch.finfo(falls.dtype).tiny
+        tried = self._per_image(self._sensitivity[self.images, self.targets], "mean")
+        relative = (self._sensitivity / tried[:, None]).nan_to_num(1, 1, 1)
+        likely = falls.clamp_min(usual)[:, None] * relative.clamp_min(LEAST_SENSITIVITY)
+        return torch.maximum(likely, (self.clean_margins - self.margins).nan_to_num(0, 0, 0))
 
-    def _record(self, rows: Tensor, tracker: _PairTracker) -> None:
-        margins = tracker.pair_margins
-        assert margins is not None
-        self.margins.scatter_reduce_(0, rows[:, None].expand_as(margins), margins, "amin")
-        improved = first_of_each(rows, tracker.margins <= self.margins[rows].amin(1))
-        self.closest[rows[improved]] = tracker.points[improved]
-        # A random model's margin is noisy, so its near misses are verified too.
-        promising = tracker.broken | (tracker.margins < self.verifier.target_model.margin_noise)
-        self.verifier.submit(rows[promising], tracker.points[promising])
-        self.verifier.record_margins(rows[~promising], tracker.margins[~promising])
+    @cached_property
+    def _sensitivity(self) -> Tensor:
+        return class_sensitivity(self.verifier)
 
-
-def _switching(first: Slope, at: int, second: Slope) -> Slope:
-    return lambda points, step: (first if step < at else second)(points, step)
-
-
-def _negative_margin(targets: Tensor, labels: Tensor, logits: Tensor, _: int) -> Tensor:
-    return losses.pick(logits, targets) - losses.pick(logits, labels)
+    def _per_image(self, values: Tensor, reduce: str) -> Tensor:
+        empty = values.new_zeros(len(self.margins))
+        return empty.scatter_reduce(0, self.images, values, reduce, include_self=False)

@@ -25,10 +25,14 @@ def check_channels(shape: tuple[int, ...]) -> None:
         raise InputError(f"A PNG cannot hold {shape[0]} channels. Use adversarial.npy instead.")
 
 
-def to_bytes(examples: Tensor, images: Tensor, threat: Threat) -> Tensor:
-    """Round to 8 bits: to the nearest level, or towards the original to stay within the budget."""
+def to_bytes(examples: Tensor, images: Tensor, threat: Threat, minimal: bool = False) -> Tensor:
+    """Round to 8 bits: to the nearest level, or towards the original to stay within the budget.
+
+    `minimal` examples lie on the decision boundary, so they round away from the original.
+    """
     levels, clean = examples * 255, images * 255
-    nearest = levels.round()
+    outward = torch.where(levels > clean, (levels - 1e-3).ceil(), (levels + 1e-3).floor())
+    nearest = outward if minimal else levels.round()
     inward = torch.where(levels > clean, (levels + 1e-3).floor(), (levels - 1e-3).ceil())
     outside = threat.geometry.exceeds((nearest - clean) / 255, threat.eps + ROUNDING)
     return inward.where(outside, nearest).byte()
@@ -57,7 +61,7 @@ def save_pngs(
         if not len(index := broken[chunk].nonzero().squeeze(1)):
             continue
         clean = as_floats(images.read(index + chunk.start), examples.dtype).cpu()
-        pictures = to_bytes(examples[chunk][index], clean, threat)
+        pictures = to_bytes(examples[chunk][index], clean, threat, result.radius is not None)
         rounded = as_floats(pictures, examples.dtype)
         inside = (threat.length(rounded - clean) <= threat.eps + ROUNDING).tolist()
         predictions = target_model.classify(rounded.to(target_model.device))[0].tolist()

@@ -49,6 +49,8 @@ class RepairingMode(Interceptor):
             with torch.enable_grad():
                 bridged = [self._bridged(args[0]), *args[1:]] if name in FIRST_LAYERS else args
                 result = func(*bridged, **kwargs)
+        if isinstance(result, Tensor) and result.is_quantized:
+            return result
         if name in SQUASHING and args:
             self.seen[name].append(args[0])
         elif name == "linear":

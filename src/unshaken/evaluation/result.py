@@ -1,5 +1,6 @@
 """The result of an evaluation, and the class that assembles it from chunks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
@@ -12,6 +13,7 @@ from unshaken.data import Images, as_floats
 from unshaken.data.image_buffer import ImageBuffer
 from unshaken.evaluation import findings
 from unshaken.evaluation.chunks import ChunkResult
+from unshaken.evaluation.plain_pgd import misleads
 from unshaken.findings import Finding, to_stored
 from unshaken.runs.folder import versions
 from unshaken.statistics import agreement_by_chance, nearly_one_class, wilson_interval
@@ -19,7 +21,8 @@ from unshaken.threats import Threat
 
 FORMAT = 1
 GALLERY_SIZE = 8
-PER_IMAGE = ("predictions", "adversarial_predictions", "robust", "margin")
+CURVE_POINTS = 32
+PER_IMAGE = ("predictions", "adversarial_predictions", "robust", "margin", "radius")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +60,8 @@ class Evaluation:
     data: dict[str, Any] = field(repr=False)
     """The images' name, shape and hash, and how they were sampled."""
     curve: list[dict[str, float]] = field(repr=False)
-    """Robust accuracy at each budget that was asked for, from the smallest up."""
+    """Robust accuracy at each budget that was asked for, from the smallest up. With
+    `radius` and a single budget, it has 32 even steps up to that budget."""
     stages: list[dict[str, Any]] = field(repr=False)
     """For each stage: how many images it attacked and broke, and its cost."""
     per_class: list[dict[str, Any]] = field(repr=False)
@@ -74,6 +78,9 @@ class Evaluation:
     """The stage that broke the image: "clean" if it was wrong from the start."""
     margin: Tensor = field(repr=False)
     """The lowest margin (true logit minus the highest other) that any attack reached."""
+    radius: Tensor | None = field(repr=False)
+    """If asked for, the size of the smallest verified change: 0 for an image that is wrong as it
+    is, and infinity for one that survived `eps`."""
     adversarial: Tensor = field(repr=False)
     """The verified example, or else the input. If large, it is read from disk on demand. With
     several processes, only the first has it."""
@@ -85,6 +92,8 @@ class Evaluation:
         values = {f.name: getattr(self, f.name) for f in fields(self)}
         del values["adversarial"], values["gallery"]
         values["margin"] = self.margin.nan_to_num()
+        if self.radius is not None:  # JSON has no infinity
+            values["radius"] = [r if math.isfinite(r) else None for r in self.radius.tolist()]
         plain = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in values.items()}
         return {"format": FORMAT, **plain, **to_stored(self.findings)}
 
@@ -133,7 +142,11 @@ class Evaluation:
             how = "the first" if self.data["sampling"] == "first" else "sampled in proportion out"
             lines[-1] += f", {how} of {self.data['total']:,}"
         if len(self.curve) > 1:
-            lines += [f"  eps {p['eps']:<9.4g}{p['robust_accuracy']:6.1%}" for p in self.curve]
+            whole = self.radius is not None and len(self.curve) == CURVE_POINTS
+            shown = self.curve[3::4] if whole else self.curve
+            lines += [f"  eps {p['eps']:<9.4g}{p['robust_accuracy']:6.1%}" for p in shown]
+        if self.radius is not None and math.isfinite(median := float(self.radius.median())):
+            lines.append(f"half of the images are wrong within a change of {median:.4g}")
         return "\n".join([*lines, *(f"! {finding}" for finding in self.findings)])
 
 
@@ -149,6 +162,7 @@ class ResultBuilder:
         self._broken_by: list[str | None] = []
         self._stages: dict[str, dict[str, Any]] = {}
         self._survivors = torch.zeros(len(threats), dtype=torch.long)
+        self._missed_by_pgd = 0
 
     def add(self, outcome: ChunkResult) -> None:
         shown = torch.tensor([*self._for_the_gallery(outcome)], dtype=torch.long)
@@ -157,7 +171,7 @@ class ResultBuilder:
         for key, part in ("index", index), ("clean", clean.cpu()), ("adversarial", examples):
             self._gallery[key].append(part)
         self.examples.append(outcome["examples"])
-        for key in PER_IMAGE:
+        for key in outcome.keys() & PER_IMAGE:
             self._per_image[key].append(outcome[key])
         names = [*(stage["name"] for stage in outcome["stages"]), None]
         self._broken_by += [names[position] for position in outcome["broken_in"].tolist()]
@@ -166,6 +180,7 @@ class ResultBuilder:
             sums = {key: total[key] + value for key, value in stage.items() if key != "name"}
             self._stages[stage["name"]] = stage | sums
         self._survivors += torch.tensor(outcome["survivors"])
+        self._missed_by_pgd += outcome["missed_by_pgd"]
         self.findings += outcome["findings"]
 
     def _for_the_gallery(self, outcome: ChunkResult) -> Iterator[int]:
@@ -187,8 +202,8 @@ class ResultBuilder:
         labels, robust, count = self.images.labels, per_image["robust"], len(self.images)
         correct = per_image["predictions"] == labels
         found = self.findings + _prediction_findings(per_image["predictions"], labels, classes)
-        shares = [survivors / count for survivors in self._survivors.tolist()]
-        curve = zip(self.threats, shares, strict=True)
+        if misleads(self._missed_by_pgd, count):
+            found.insert(0, findings.misleading_gradients(self._missed_by_pgd, count))
         return Evaluation(
             clean_accuracy=int(correct.sum()) / count,
             robust_accuracy=int(robust.sum()) / count,
@@ -199,7 +214,7 @@ class ResultBuilder:
             eps=self.threats[0].eps,
             norm=self.threats[0].norm,
             count=count,
-            curve=[{"eps": threat.eps, "robust_accuracy": share} for threat, share in curve][::-1],
+            curve=self._curve(per_image.setdefault("radius", None)),
             stages=list(self._stages.values()),
             per_class=_per_class(labels, correct, robust, self.images.class_names),
             labels=labels,
@@ -208,6 +223,15 @@ class ResultBuilder:
             gallery={key: torch.cat(parts) for key, parts in self._gallery.items()},
             **(rest | per_image),
         )
+
+    def _curve(self, radius: Tensor | None) -> list[dict[str, float]]:
+        budgets, survivors = [threat.eps for threat in self.threats], self._survivors.tolist()
+        if radius is not None:
+            if len(budgets) == 1 and budgets[0]:
+                budgets = [budgets[0] * n / CURVE_POINTS for n in range(CURVE_POINTS, 0, -1)]
+            survivors = [int((radius > eps).sum()) for eps in budgets]
+        points = zip(budgets[::-1], survivors[::-1], strict=True)
+        return [{"eps": eps, "robust_accuracy": kept / len(self.images)} for eps, kept in points]
 
 
 def _prediction_findings(predictions: Tensor, labels: Tensor, classes: int) -> list[Finding]:

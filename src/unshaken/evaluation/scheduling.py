@@ -21,6 +21,7 @@ def outcomes(
     target_model: TargetModel,
     stages: Sequence[Stage],
     seed: int,
+    radius: bool,
     store: Store | None,
     world: World,
     display: Display,
@@ -29,10 +30,11 @@ def outcomes(
 
     def compute(number: int, tick: Tick) -> ChunkResult:
         images, labels = request.batch(slices[number])
-        # Each chunk has its own seed, so resuming does not change the result. The rule is
-        # fixed, so that a published seed goes on giving its verdict.
+        # Each chunk has its own seed, so resuming does not change the result.
         with isolated((seed * 1_000_003 + number + 1) % 2**63, request.device):
-            outcome = evaluate_chunk(target_model, request.threats, stages, images, labels, tick)
+            outcome = evaluate_chunk(
+                target_model, request.threats, stages, images, labels, radius, tick
+            )
         outcome["findings"] += [] if world.is_leader else target_model.findings
         return outcome
 
@@ -54,5 +56,5 @@ def outcomes(
 
 
 def _stored(path: Path) -> ChunkResult:
-    outcome = migrations.findings(files.read_tree(path))
+    outcome = migrations.chunk(files.read_tree(path))
     return outcome | {"findings": from_stored(outcome)}

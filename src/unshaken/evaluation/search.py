@@ -1,175 +1,194 @@
 """The standard suite: a search over (image, wrong class) pairs, in rounds of growing length.
 
-Each round measures its gain: how much further it lowered the margins. The gain decides how many
-pairs the next round takes, so the search is wide only for a model whose gradients mislead.
+Each round measures its gain: how much further it lowered the margins. It takes only the pairs that
+such a gain could break. A gain far above the usual one shows a rough loss surface, on which distant
+pairs can break too, so every round then takes more.
 """
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from unshaken.attacks import Square
-from unshaken.evaluation import findings
+from unshaken.evaluation import findings, rounds
+from unshaken.evaluation.pair_attacks import gradient_search
 from unshaken.evaluation.pair_table import PairTable
+from unshaken.evaluation.plain_pgd import count_missed_by_pgd
+from unshaken.evaluation.rounds import Round
 from unshaken.evaluation.verifier import Verifier
 from unshaken.progress import Tick
-from unshaken.threats import Region
 
-GradientRounds = tuple[tuple[int, tuple[int, ...]], ...]
-
-# Each round has a number of steps, and one restart per blur strength. Restarts with the same blur
-# end in the same optimum, so the closest pairs also get a wider blur and the exact gradient (0).
-GRADIENT_ROUNDS = ((3, (1,)), (8, (1,)), (20, (1, 0)), (50, (2, 0)), (150, (1,)))
-SQUARE_ROUNDS = (50, 200, 800, 1600)  # queries; every model gets two, as a check of its gradients
-
-GAIN_FACTOR = 3  # in trials, no pair later gained more than 1 to 4 times a round's 90th percentile
-SLACK = 0.6  # divided by the previous round's steps; allows for rare jumps on a smooth model
-REACH = 2  # a pair is tried if its margin is below this multiple of the reduction seen elsewhere
-MIN_PASSES = 800  # a round may always spend this per 1,000 images, so small sets are searched well
-MAX_PASSES = 50  # per survivor; a round goes beyond this only while it keeps breaking images
-MIN_SURVIVORS = 150  # fewer survivors than this still get the passes of this many
-MISLEADING_GAIN = 0.04  # after the first round, the gain on an ordinary model stays below this
+GAIN_FACTOR = 2  # a round takes the pairs within this many times the 90th percentile of its gains
+WIDENING = 1.5  # a round's slack grows with this power of the roughness
+MAX_ROUGHNESS = 4  # a wider search finds nothing more on the roughest models that we know
+REACH = 1.8  # a class is tried if its margin is below this multiple of its likely fall
+SPARSE_GAIN = 0.05  # if the widest blur gains this much, the search starts again with it
 USELESS_GRADIENT_GAIN = 0.25  # if square search gains this much, the gradients were of no use
+
+# These are per survivor, as AutoAttack's cost is.
+MIN_CLASSES = 1.5  # beyond the likeliest, on average
+MIN_PASSES = 1.5  # in each round
+MAX_PASSES = 50  # a round goes beyond this only while it keeps breaking images
+MIN_SURVIVORS = 150  # fewer survivors than this may still get the passes of this many
 
 
 def quick(verifier: Verifier, tick: Tick) -> None:
-    Search(verifier).run(GRADIENT_ROUNDS[:1], (), tick)
+    if not verifier.target_model.lacks_gradient:
+        Search(verifier).run(rounds.DESCENT[:1], tick)
 
 
 def standard(verifier: Verifier, tick: Tick) -> None:
-    Search(verifier).run(GRADIENT_ROUNDS, SQUARE_ROUNDS, tick)
+    search, lacks_gradient = Search(verifier), verifier.target_model.lacks_gradient
+    search.run(rounds.ESTIMATED if lacks_gradient else rounds.STANDARD, tick)
+    if search.found_sparse_changes:  # every round so far had the wrong blur
+        verifier.is_sparse = True
+        (search := Search(verifier, search.is_repeat)).run(rounds.STANDARD, tick)
+    useless = lacks_gradient or search.gradients_were_useless
+    _full_square_attack(
+        search.table, verifier.surviving.clone() if useless else search.table.unmoved
+    )
+    if verifier.is_rough and not (search.is_repeat or lacks_gradient):
+        with verifier.stage("check of plain PGD"):
+            verifier.missed_by_pgd = count_missed_by_pgd(verifier)
 
 
-def _random_corner(region: Region, _: Tensor) -> Tensor:
-    return region.corner()
+def _full_square_attack(table: PairTable, images: Tensor) -> None:
+    """Run AutoAttack's full Square attack on images whose distance cannot be trusted."""
+    verifier = table.verifier
+    if images.any():
+        with verifier.stage("square search, 5000 queries"):
+            verifier.attack(Square(steps=5000), among=images)
+    if (images & verifier.surviving & (verifier.margins >= table.clean_margins.amin(1))).any():
+        verifier.findings.append(findings.UNMOVED)
 
 
-def _misleading(gains: list[float]) -> bool:
-    return max(gains[1:], default=0) > MISLEADING_GAIN
+@dataclass
+class _Progress:
+    """Which pairs a round has attacked so far, and what it gained on them."""
+
+    plan: Round
+    attacked: Tensor
+    gains: list[Tensor] = field(default_factory=list)
+
+    @property
+    def gain(self) -> float:
+        return float(torch.cat(self.gains).quantile(0.9)) if self.gains else 0.0
+
+    def attacked_among(self, count: int) -> Tensor:
+        return F.pad(self.attacked, (0, count - len(self.attacked)))
 
 
 class Search:
     """Decides which pairs of one chunk to attack in each round, and runs the rounds."""
 
-    def __init__(self, verifier: Verifier) -> None:
-        self.verifier = verifier
-        self.table = PairTable(verifier)
-        self.tried = torch.zeros_like(self.table.margins, dtype=torch.bool)
-        self.gain = 0.0
-        self.min_passes = MIN_PASSES * math.ceil(len(verifier.labels) / 1000)
+    def __init__(self, verifier: Verifier, is_repeat: bool | None = None) -> None:
+        self.verifier, self.table = verifier, PairTable(verifier)
+        self.is_repeat = verifier.roughness > 0 if is_repeat is None else is_repeat
+        """Whether an earlier search has measured the model, so that no round needs a minimum."""
+        verifier.roughness = verifier.roughness or 1.0
+        self._begun: list[_Progress] = []
 
-    def run(self, rounds: GradientRounds, queries: tuple[int, ...], tick: Tick) -> None:
-        verifier = self.verifier
-        if not verifier.target_model.lacks_gradient:
-            self._run_rounds(rounds, queries, tick)
-        if queries:
-            useless = verifier.target_model.lacks_gradient or self.gain > USELESS_GRADIENT_GAIN
-            self._full_square_attack(verifier.surviving.clone() if useless else self.table.unmoved)
+    def run(self, plans: tuple[Round, ...], tick: Tick) -> None:
+        for done, plan in enumerate(plans, 1):
+            if self.verifier.surviving.any() and self._is_worthwhile(plan):
+                with self.verifier.stage(plan.name):
+                    self._run_round(plan)
+            tick(done / len(plans))
+            if self.found_sparse_changes or self.gradients_were_useless:
+                return
 
-    def _run_rounds(self, rounds: GradientRounds, queries: tuple[int, ...], tick: Tick) -> None:
-        verifier, total, gains = self.verifier, len(rounds) + len(queries), list[float]()
-        with verifier.stage("first steps"):
-            self._first_round()
-        previous = 1
-        for steps, blurs in rounds:
-            # Use full precision for the last round, a check on the others, or if gradients mislead.
-            if steps == GRADIENT_ROUNDS[-1][0] or _misleading(gains):
-                self.table.in_bfloat16 = None
-            with verifier.stage(f"gradient search, {steps} steps"):
-                self._first_step(self.table.clean_margins < self._reach())
-                self._gradient_round(steps, blurs, SLACK / previous)
-            previous = steps
-            gains.append(self.gain)
-            tick(len(gains) / total)
-        for count in queries:
-            with verifier.stage(f"square search, {count} queries"):
-                self._square_round(count)
-            gains.append(self.gain)
-            tick(len(gains) / total)
-            if self.gain > USELESS_GRADIENT_GAIN:
+    @property
+    def found_sparse_changes(self) -> bool:
+        """Whether the model has thresholds that only large changes of a few pixels cross."""
+        threat, pixels = self.verifier.threat, self.verifier.images[0].numel()
+        is_news = not self.verifier.is_sparse and threat.per_pixel(pixels) < threat.eps
+        gains = (each.gain for each in self._begun if each.plan is rounds.WIDE_BLUR)
+        return is_news and next(gains, 0) > SPARSE_GAIN
+
+    @property
+    def gradients_were_useless(self) -> bool:
+        return any(each.gain > USELESS_GRADIENT_GAIN for each in self._begun if each.plan.queries)
+
+    def _is_worthwhile(self, plan: Round) -> bool:
+        if plan.sample:
+            return True
+        noise = self.verifier.target_model.margin_noise / float(self.table.scale.median())
+        return (self.verifier.is_rough or not plan.only_if_rough) and not noise > self._slack(plan)
+
+    def _slack(self, plan: Round) -> float:
+        return plan.slack * self.verifier.roughness**WIDENING
+
+    def _run_round(self, plan: Round) -> None:
+        table, first = self.table, not self._begun
+        if first:
+            margins, targets = table.clean_margins.min(1)
+            images = (self.verifier.surviving & margins.isfinite()).nonzero().squeeze(1)
+            self._admit(images, targets[images])
+        elif not plan.queries:
+            self._try_more_classes(fewest=0)
+        self._begun.append(progress := _Progress(plan, table.surviving[:0]))
+        self._advance(progress, self._fewest(plan))
+        if first:  # by now, the likeliest class has shown how far each image's margins fall
+            self._try_more_classes(int(MIN_CLASSES * self._survivors_to_cover()))
+
+    def _try_more_classes(self, fewest: int) -> None:
+        """Add the pairs that have come within reach, and let all pairs catch up on past rounds."""
+        reach = REACH + 0.1 * (self.verifier.roughness - 1)
+        self._admit(*self.table.within_reach(reach, fewest))
+        for progress in self._begun:
+            if progress.plan.is_descent:
+                self._advance(progress, fewest=0)
+
+    def _admit(self, images: Tensor, targets: Tensor) -> None:
+        gradient_search(self.table, self.table.add(images, targets), rounds.FIRST_STEP)
+
+    def _survivors_to_cover(self) -> int:
+        """Each round's minimum is for these. Estimated gradients are too dear for a minimum."""
+        skip = self.is_repeat or self.verifier.target_model.lacks_gradient
+        return 0 if skip else int(self.verifier.surviving.sum())
+
+    def _fewest(self, plan: Round) -> int:
+        sample = 0 if self.is_repeat and not plan.is_descent else plan.sample
+        return max(sample, int(MIN_PASSES * self._survivors_to_cover() / plan.cost))
+
+    def _advance(self, progress: _Progress, fewest: int) -> None:
+        """Attack the closest pairs that the round has not had, for as long as its gain warrants."""
+        verifier, table, plan = self.verifier, self.table, progress.plan
+        survivors = max(int(verifier.surviving.sum()), 0 if self.is_repeat else MIN_SURVIVORS)
+        most = MAX_PASSES * survivors // plan.cost + 1
+        spent = 0
+        while True:
+            progress.attacked = progress.attacked_among(len(table.images))
+            distance = table.distance.masked_fill(~self._eligible(progress), math.inf)
+            limit = GAIN_FACTOR * progress.gain + self._slack(plan)
+            wanted = max(int((distance < limit).sum()), fewest)
+            count = min(wanted, most - spent, int(distance.isfinite().sum()))
+            # A long round takes as long for a few stragglers as for a full batch.
+            if count <= 0 or (not fewest and count < spent / 7 and not plan.is_descent):
+                return
+            pairs, before = distance.argsort(stable=True)[:count], table.remaining
+            plan.attack(table, pairs)
+            gained = (before - table.remaining - verifier.target_model.margin_noise).clamp_min(0)
+            progress.attacked[pairs] = True
+            progress.gains.append((gained / table.scale)[pairs].nan_to_num(0, 0, 0))
+            if plan.usual_gain:
+                measured = min(progress.gain / plan.usual_gain, MAX_ROUGHNESS)
+                verifier.roughness = max(verifier.roughness, measured)
+            fewest, spent = 0, spent + count
+            farthest = pairs[count * 2 // 3 :]
+            if ((table.remaining[farthest] < 0) & ~table.surviving[farthest]).any():
+                fewest, spent = max(2, count // 3), 1  # the farthest broke, so try the next too
+
+    def _eligible(self, progress: _Progress) -> Tensor:
+        """A pair must have had the earlier short rounds, or its gain would overstate this one's."""
+        eligible = ~progress.attacked
+        if progress.plan.queries:
+            return eligible & self.table.nearest
+        for earlier in self._begun:
+            if earlier is progress or not earlier.plan.is_descent:
                 break
-        if _misleading(gains):
-            verifier.findings.append(findings.MISLEADING_GRADIENTS)
-
-    def _full_square_attack(self, images: Tensor) -> None:
-        """Run AutoAttack's full Square attack on images whose distance cannot be trusted."""
-        verifier = self.verifier
-        if images.any():
-            with verifier.stage("square search, 5000 queries"):
-                verifier.attack(Square(steps=5000), among=images)
-        clean_margins = self.table.clean_margins.amin(1)
-        if (images & verifier.surviving & (verifier.margins >= clean_margins)).any():
-            verifier.findings.append(findings.UNMOVED)
-
-    def _first_round(self) -> None:
-        margins, classes = self.table.clean_margins, self.tried.shape[1]
-        self._first_step(F.one_hot(margins.argmin(1), classes).bool())
-        # The closest images try every class, to learn how far each class moves.
-        closest = self.table.distance.amin(1).argsort()[: max(8, self.min_passes // 3 // classes)]
-        self._first_step(torch.zeros_like(self.tried).index_fill(0, closest, True))
-        self._gradient_round(*GRADIENT_ROUNDS[0], slack=0)  # measures what one step missed
-
-    def _first_step(self, pairs: Tensor) -> None:
-        """Give each untried pair one step from the clean image: optimal for a linear model."""
-        new = pairs & ~self.tried & self.table.clean_margins.isfinite()
-        self.tried |= new & self.verifier.surviving[:, None]
-        images, targets = new.nonzero().T
-        self.table.gradient_search(images, targets, lambda region, _: region.centre, steps=1)
-
-    def _reach(self) -> Tensor:
-        """Estimate how far each pair's margin could fall, from its image's and class's pairs."""
-        reduction = self.table.reduction
-        by_class = (reduction * self.tried).sum(0) / self.tried.sum(0).clamp_min(1)
-        reach = (REACH + GAIN_FACTOR * self.gain) * torch.maximum(reduction.amax(1, True), by_class)
-        return reach.masked_fill(self.table.unmoved[:, None], math.inf)
-
-    def _gradient_round(self, steps: int, blurs: tuple[int, ...], slack: float) -> None:
-        def attack(images: Tensor, targets: Tensor) -> None:
-            for blur in blurs:
-                self.table.gradient_search(images, targets, _random_corner, steps, blur=blur)
-
-        self._round(self.tried, attack, cost=(2 * steps + 1) * len(blurs), slack=slack)
-
-    def _square_round(self, queries: int) -> None:
-        table = self.table
-
-        def attack(images: Tensor, _: Tensor) -> None:
-            table.square_search(images, queries)
-            targets, steps = table.margins[images].argmin(1), queries // 10
-            table.gradient_search(
-                images, targets, lambda _, rows: table.closest[rows], steps, 0.5, 0
-            )
-
-        nearest = F.one_hot(table.distance.argmin(1), self.tried.shape[1]).bool()
-        self._round(nearest, attack, cost=1.2 * queries, slack=0)
-
-    def _round(
-        self, eligible: Tensor, attack: Callable[[Tensor, Tensor], None], cost: float, slack: float
-    ) -> None:
-        """Attack the pairs that the previous gain puts within reach, and measure the new gain."""
-        table, surviving, classes = self.table, self.verifier.surviving, eligible.shape[1]
-        distance = table.distance.masked_fill(~eligible, math.inf).flatten()
-        survivors = max(int(surviving.sum()), MIN_SURVIVORS)
-        in_reach = int((distance < GAIN_FACTOR * self.gain + slack).sum())
-        # A high gain means a rough loss surface, on which distant pairs can break too.
-        min_passes = self.min_passes + 2 * MAX_PASSES * self.gain * survivors
-        if self.verifier.searched_before:  # the model's behaviour is known, so skip the minimum
-            min_passes = 2 * MAX_PASSES * self.gain * int(surviving.sum())
-        count = int(min(max(in_reach * cost, min_passes), MAX_PASSES * survivors) / cost)
-
-        queue = distance.argsort(stable=True)[: int(distance.isfinite().sum())]
-        before, gains = table.margins.clone(), []
-        while count and len(queue):
-            pairs = queue[:count] // classes, queue[:count] % classes
-            attack(*pairs)
-            gained = before - table.margins - self.verifier.target_model.margin_noise
-            gains.append((gained.clamp_min(0) / table.scale)[pairs])
-            if not (table.margins[pairs][count * 2 // 3 :] < 0).any():
-                break
-            queue = queue[count:]  # some of the farthest third broke, so try the next pairs too
-            queue = queue[surviving[queue // classes]]
-        if gains:
-            self.gain = max(float(torch.cat(gains).quantile(0.9)), self.gain / GAIN_FACTOR)
+            eligible = eligible & earlier.attacked_among(len(eligible))
+        return eligible

@@ -11,20 +11,24 @@ from torch import Tensor, nn
 from torch.jit._fuser import optimized_execution
 
 from unshaken import losses, models
+from unshaken.attacks.estimates import estimating
 from unshaken.attacks.gradient import Model
 from unshaken.errors import InputError
 from unshaken.evaluation import findings
+from unshaken.evaluation.averaging import SEARCH_DRAWS, STAGES, mean_logits
 from unshaken.evaluation.batching import batching_on
 from unshaken.evaluation.logit_reader import Inner, LogitReader
+from unshaken.evaluation.quantised import Dequantised, is_quantised
 from unshaken.evaluation.repairs import Repair, RepairingMode, repair_backward
+from unshaken.evaluation.variants import FOLDING_PASSES, Variant, tolerates_bfloat16
 from unshaken.findings import Finding
-from unshaken.runtime import Runtime, duplicate, evaluation_mode, graph, keeping_buffers
-from unshaken.runtime.hardware import allows_channels_last, at_least_two, call_model, has_bfloat16
+from unshaken.runtime import Runtime, duplicate, evaluation_mode, keeping_buffers
+from unshaken.runtime.hardware import at_least_two, call_model, has_bfloat16
 from unshaken.runtime.precision import full_precision
 from unshaken.threats import Threat
 
 PROBE_IMAGES = 8
-SEARCH_DRAWS, VERDICT_DRAWS = 8, 64  # passes averaged for a random model
+NOISE_DEVIATIONS = 3  # how far the mean of a search's passes through a random model may be off
 USUAL_SPREAD = (5e-3, 500.0)  # between an image's highest and lowest logit
 
 
@@ -59,29 +63,38 @@ class TargetModel:
     ) -> None:
         self.model, self.device = model, probe.device
         self.classes = models.count_classes(model, probe)
-        self.passes = len(probe)
+        self.passes = len(probe) + 2
         """The number of images in all forward passes, plus those in all backward passes."""
         self.findings: list[Finding] = []
         self.margin_noise = 0.0
-        """For a random model, how far a margin may be off."""
+        """How far a margin may be off, if the model is random or rounds to each batch's range."""
+        self._is_random = self._judges_singly = False
         self.lacks_gradient = False
         """Whether the model has no gradient even after every repair."""
         self.batching, self.batch_size = batching_on(probe.device), 2
+        self.with_gradient: Model = self
+        """The same logits. If the model lacks a gradient, this estimates one, at great cost."""
         self.in_bfloat16: Model | None = None
         """This model in bfloat16, if that is safe and fast. Use it only for gradients."""
-        self._runtime = Runtime(probe.device)
         self._repair, self._reader, self._scale = Repair.NONE, LogitReader(), 1.0
+        if quantised := is_quantised(model, probe[:2]):
+            self.model = Dequantised(model)
+            self.findings.append(findings.QUANTISED)
+        self._variant = Variant(self.model, Runtime(self.device))
         varied = torch.cat([probe, threat.around(probe).corner()])
         self._examine_outputs(varied)
         self._examine_gradient(varied)
         self._examine_logits(probe)
-        if not self.batching.searches_in_bfloat16:
-            self._runtime = self._in_best_layout(self._runtime, probe)
-        elif self._tolerates_bfloat16(probe):
-            reduced = self._in_best_layout(Runtime(self.device, bfloat16=True), probe)
-            self.in_bfloat16 = partial(self._logits_for_attack, reduced)
-        draws = SEARCH_DRAWS if self.margin_noise else 1
-        self.batch_size = batch_size or self.batching.batch_size(self, probe, draws)
+        if not (self._repair or self.lacks_gradient or quantised):
+            self._choose_variants(probe, threat)
+        self.batch_size = batch_size or self.batching.batch_size(self, probe, self._draws)
+        if self.lacks_gradient:
+            amplitude = min(max(threat.per_pixel(probe[0].numel()) / 2, 1 / 255), 0.05)
+            self.with_gradient = estimating(self, amplitude, self.batch_size)
+
+    @property
+    def _draws(self) -> int:
+        return SEARCH_DRAWS if self._is_random else 1
 
     @property
     def may_saturate(self) -> bool:
@@ -89,52 +102,61 @@ class TargetModel:
         return self._reader.saturates and self._reader.source is None
 
     def __call__(self, images: Tensor) -> Tensor:
-        return self._logits_for_attack(self._runtime, images)
+        return self._logits_for_attack(self._variant, images)
 
-    def _logits_for_attack(self, runtime: Runtime, images: Tensor) -> Tensor:
+    def _logits_for_attack(self, variant: Variant, images: Tensor) -> Tensor:
         count, images = len(images), self.batching.padded(at_least_two(images), self.batch_size)
-        images = runtime.place(images)
-        if self.lacks_gradient and images.requires_grad:
-            return (self(images.detach()) + 0 * images[:, :1, 0, 0])[:count]
-        if images.requires_grad:
-            images = images.clone()  # for the hook; a view would lose a grey image's layout
-            images.register_hook(self._watch_gradient)
-        draws = SEARCH_DRAWS if self.margin_noise else 1
+        placed = (runtime := variant.runtime).place(images)
+        if self.lacks_gradient and placed.requires_grad:
+            return (self(placed.detach()) + 0 * placed[:, :1, 0, 0])[:count]
+        if placed.requires_grad:
+            if placed is images:
+                placed = placed.clone()  # for the hook; a view would lose a grey image's layout
+            placed.register_hook(self._watch_gradient)
         with runtime.precision_scope(), runtime.shortcuts():
-            logits = _mean([self._run(images)[1] for _ in range(draws)])
+            logits = _mean([self._run(placed, variant.module)[1] for _ in range(self._draws)])
         if logits.requires_grad:
             repair_backward(logits, self._repair)
-            logits.register_hook(lambda _: self._count(len(images) * draws))
-        return logits[:count]
+            logits.register_hook(lambda _: self._count(len(images) * self._draws))
+        return logits if len(logits) == count else logits[:count]
 
     @torch.no_grad()
     def classify(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Return the model's own predictions in full precision (-1 for NaN), and the logits."""
-        predictions, all_logits = [], []
-        for batch in images.split(self.batch_size):
-            draws = range(VERDICT_DRAWS if self.margin_noise else 1)
+
+        def run(batch: Tensor) -> list[Tensor]:
             padded = self.batching.padded(at_least_two(batch), self.batch_size).contiguous()
-            passes = [self._run(padded) for _ in draws]
-            logits = _mean([logits for _, logits in passes])[: len(batch)]
-            top, classes = (logits if self.margin_noise else passes[0][0][: len(batch)]).max(1)
+            return [values[: len(batch)] for values in self._run(padded)]
+
+        predictions, all_logits = [], []
+        for batch in images.split(1 if self._judges_singly else self.batch_size):
+            if self._is_random:
+                deviation = self.margin_noise * math.sqrt(SEARCH_DRAWS) / NOISE_DEVIATIONS
+                scores = logits = mean_logits(lambda part: run(part)[1], batch, deviation)
+            else:
+                scores, logits = run(batch)
+            top, classes = scores.max(1)
             predictions.append(classes.masked_fill(top.isnan(), -1))
             all_logits.append(logits)
         return torch.cat(predictions), torch.cat(all_logits)
 
-    def _run(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def _run(self, images: Tensor, module: nn.Module | None = None) -> tuple[Tensor, Tensor]:
         """Run one pass, and return the scores that decide the prediction and logits to attack."""
-        output, inner = self._call(images, watch=self._reader.source is not None)
-        logits = self._reader.logits(output, inner, len(images))
-        return self._reader.scores(output, len(images)), logits.to(images.dtype) * self._scale
+        output, inner = self._call(images, self._reader.source is not None, module)
+        logits = self._reader.logits(output, inner, len(images)).to(images.dtype)
+        scaled = logits if self._scale == 1 else logits * self._scale
+        return self._reader.scores(output, len(images)), scaled
 
-    def _call(self, images: Tensor, watch: bool) -> tuple[Tensor, Inner]:
+    def _call(
+        self, images: Tensor, watch: bool, module: nn.Module | None = None
+    ) -> tuple[Tensor, Inner]:
         self._count(len(images))
         watched = RepairingMode(self._repair if images.requires_grad else Repair.NONE, images)
         # A model may change its input in place, so it gets a copy.
         given = (images.detach() if watched.repair == Repair.DETACHED else images).clone()
         unfused = optimized_execution(False)  # fused TorchScript would hide its graph
         with watched if watch or watched.repair >= Repair.DEEP else nullcontext(), unfused:
-            return call_model(self.model, given), watched.seen
+            return call_model(self.model if module is None else module, given), watched.seen
 
     def _count(self, passes: int) -> None:
         self.passes += passes
@@ -208,37 +230,35 @@ class TargetModel:
         if (logits - again).abs().max() > 1e-5 * size:
             # The gap between two passes varies as much as a margin does within one.
             deviation = float((logits - again).square().mean().sqrt()) * self._scale
-            self.margin_noise = 4 * deviation / math.sqrt(SEARCH_DRAWS)
-            self.findings.append(findings.random_model(VERDICT_DRAWS))
+            self.margin_noise = NOISE_DEVIATIONS * deviation / math.sqrt(SEARCH_DRAWS)
+            self._is_random = True
+            self.findings.append(findings.random_model(STAGES[-1]))
+        elif isinstance(self.model, Dequantised) and not torch.equal(logits[:2], apart):
+            # Dynamic quantisation fits its steps to the batch, so only a lone image has one answer.
+            self.margin_noise = float((logits[:2] - apart).abs().max()) * self._scale
+            self._judges_singly = True
         elif (logits[:2] - apart).abs().max() > 1e-2 * size:
             self.findings.append(findings.BATCH_DEPENDENT)
 
-    def _tolerates_bfloat16(self, probe: Tensor) -> bool:
-        unusual = (
-            self._repair
-            or self.lacks_gradient
-            or self.margin_noise
-            or self._reader != LogitReader()
-        )
-        reduced = replace(self._runtime, bfloat16=True)
-        if unusual or probe.dtype != torch.float32 or not has_bfloat16(self.device):
-            return False
-        exact = self._run(probe.detach().requires_grad_())[1]
-        if any(graph.kind(node) in graph.SATURATING for node in graph.nodes(exact)):
-            return False
-        if not reduced.can_run(self.model, probe):
-            return False
-        self._count(3 * len(probe))
-        with torch.no_grad():
-            error = (exact - reduced.forward(self.model, probe) * self._scale).abs().max()
-            return bool(error < 0.02 * (exact.amax(1) - exact.amin(1)).median())
-
-    def _in_best_layout(self, runtime: Runtime, probe: Tensor) -> Runtime:
-        if self._repair or self.lacks_gradient or not allows_channels_last(self.device):
-            return runtime
-        self._count(2 * len(probe := probe[:2]))
-        faster = replace(runtime, channels_last=True)
-        return faster if faster.can_run(self.model, probe) else runtime
+    def _choose_variants(self, probe: Tensor, threat: Threat) -> None:
+        """Find the quickest forms of the model that attacks can rely on."""
+        pair = probe[:2]
+        if self.batching.float32_in_channels_last:
+            self._variant = self._variant.in_channels_last(pair)
+            self._count(2 * len(pair))
+        if self._variant.has_batch_norm and not self._is_random:
+            self._variant = self._variant.folded(pair)
+            self._count(FOLDING_PASSES * len(pair))
+        usual = not self._is_random and self._reader == LogitReader()
+        if not (usual and probe.dtype == torch.float32 and has_bfloat16(self.device)):
+            return
+        reduced = replace(self._variant, runtime=Runtime(self.device, bfloat16=True))
+        if self.batching.gains_from_bfloat16(self, probe) and reduced.runtime.can_run(
+            reduced.module, pair
+        ):
+            self._count(4 * len(pair))
+            model = partial(self._logits_for_attack, reduced.in_channels_last(pair))
+            self.in_bfloat16 = model if tolerates_bfloat16(self, model, probe, threat) else None
 
 
 def _mean(draws: list[Tensor]) -> Tensor:

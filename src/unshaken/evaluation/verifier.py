@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from unshaken.progress import Tick
 from unshaken.threats import Threat
 
 ROUNDING = 1e-5  # a point that the projection moves further than this was outside the budget
+ENOUGH_SURVIVORS = 10
+ROUGH = 2  # a roughness that calls for the longest rounds, and for full precision
 
 
 @dataclass
@@ -40,10 +42,9 @@ class Verifier:
         threat: Threat,
         images: Tensor,
         labels: Tensor,
-        searched_before: bool = False,
+        clean: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        self.searched_before = searched_before
-        """Whether the model has just had a full search at a larger budget."""
+        """`clean` holds the images' predictions and logits, if they are already known."""
         self.target_model, self.threat = target_model, threat
         self.images, self.labels = images, labels
         self.stages: list[StageCost] = []
@@ -54,11 +55,41 @@ class Verifier:
         self.examples = images.clone()
         """Per image, the verified example, or else the image itself."""
         with self.stage("clean"):
-            self.clean_predictions, self.clean_logits = target_model.classify(images)
+            self.clean_predictions, self.clean_logits = clean or target_model.classify(images)
             self.surviving = self.clean_predictions == labels
         self.predictions = self.clean_predictions.clone()
         self.margins = losses.margin(self.clean_logits, labels)
         """Per image, the lowest margin reached."""
+        self.roughness = 0.0
+        """The search's gains as a multiple of an ordinary network's, or 0 before any search."""
+        self.is_sparse = False
+        """Whether the search has found that the model yields to large changes of a few pixels."""
+        self.missed_by_pgd = 0
+        """If it was measured, how many of the broken images plain PGD does not break."""
+
+    @property
+    def is_rough(self) -> bool:
+        return self.roughness > ROUGH
+
+    def at_smaller_budget(self, eps: float, rows: Tensor, like: "Verifier") -> "Verifier":
+        """Return a verifier of these broken images, having tried their examples within `eps`.
+
+        It inherits what the search of `like` has learnt, if that had enough survivors to learn on.
+        """
+        threat, clean = replace(self.threat, eps=eps), (self.labels[rows], self.clean_logits[rows])
+        smaller = Verifier(self.target_model, threat, self.images[rows], self.labels[rows], clean)
+        if like.surviving.sum() >= ENOUGH_SURVIVORS or like.is_rough:
+            smaller.roughness = like.roughness * eps / like.threat.eps  # less room, fewer kinks
+        smaller.is_sparse = like.is_sparse
+        with smaller.stage("shrunken examples"):
+            inside = threat.around(smaller.images).project(self.examples[rows])
+            smaller.submit(torch.arange(len(rows), device=rows.device), inside)
+        return smaller
+
+    @property
+    def attacked_successfully(self) -> Tensor:
+        """The rows of the images that are classified correctly, and that an attack broke."""
+        return ((self.clean_predictions == self.labels) & ~self.surviving).nonzero().squeeze(1)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

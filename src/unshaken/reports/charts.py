@@ -1,6 +1,8 @@
 """Which charts a report shows, for one entry or for several."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from unshaken.methods.diagnostics import BIN_STARTS, BIN_WIDTH
 from unshaken.reports.entries import Entry
@@ -8,6 +10,7 @@ from unshaken.reports.plots import Chart, Line
 
 History = Sequence[Mapping[str, float]]
 
+CURVE_STEPS = 200
 VALIDATION = {
     "val_clean_accuracy": "clean",
     "val_robust_accuracy": "robust (quick attack)",
@@ -23,13 +26,21 @@ def verdict_charts(entries: Sequence[Entry]) -> Iterator[Chart]:
             Line(n, [v["clean_accuracy"]], [v["robust_accuracy"]], c) for c, n, v in evaluated
         ]
         yield Chart("Robust against clean accuracy", "clean accuracy", points, "xy")
-    curves = []
-    for colour, name, verdict in evaluated:
-        known = {0.0: verdict["clean_accuracy"]}
-        known |= {point["eps"]: point["robust_accuracy"] for point in verdict["curve"]}
-        curves.append(Line(name, [*known], [*known.values()], colour, "dotted"))
-    if curves:
-        yield Chart("Robustness against the budget", "eps (only the dots are measured)", curves)
+    if curves := [_budget_curve(name, verdict, colour) for colour, name, verdict in evaluated]:
+        sparse = any(curve.style == "dotted" for curve in curves)
+        label = "eps (on a dotted line, only the dots are measured)" if sparse else "eps"
+        yield Chart("Robustness against the budget", label, curves)
+
+
+def _budget_curve(name: str, verdict: Mapping[str, Any], colour: int) -> Line:
+    if radii := verdict.get("radius"):
+        broken = sorted(radius for radius in radii if radius is not None)
+        budgets = [verdict["eps"] * step / CURVE_STEPS for step in range(CURVE_STEPS + 1)]
+        shares = [1 - bisect_right(broken, eps) / len(radii) for eps in budgets[:-1]]
+        return Line(name, budgets, [*shares, verdict["robust_accuracy"]], colour)
+    known = {0.0: verdict["clean_accuracy"]}
+    known |= {point["eps"]: point["robust_accuracy"] for point in verdict["curve"]}
+    return Line(name, [*known], [*known.values()], colour, "dotted")
 
 
 def training_charts(entries: Sequence[Entry]) -> Iterator[Chart]:

@@ -27,7 +27,7 @@ class L2(Norm):
         def project(points: Tensor) -> Tensor:
             change = points - images
             length = self.length(change).clamp_min(torch.finfo(change.dtype).tiny)
-            shrink = per_image((eps / length).clamp_max(1))
+            shrink = (eps / per_image(length)).clamp_max(1)
             return torch.addcmul(images, change, shrink).clamp_(0, 1)
 
         return project

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Self, cast
 
 import torch
 from torch import Tensor
 
 from unshaken.errors import InputError, choose
 from unshaken.parsing import MAX_SIDE, format_eps, parse_eps
-from unshaken.threats.norm import NORMS, Norm
+from unshaken.threats.norm import NORMS, Norm, per_image
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Threat:
     """A norm and a budget. Every `size` argument is a multiple of eps, so 0.25 means eps / 4."""
 
     eps: float
-    """The budget. While it grows in a step that a GPU graph replays, it is a tensor."""
+    """The budget. It is a tensor in a step that a GPU graph replays, and for `with_budgets`."""
     norm: str = "linf"
     """Either "linf" or "l2"."""
 
@@ -65,6 +65,10 @@ class Threat:
         """Draw noise on the ball's surface, with the same size and a random sign in each pixel."""
         reach = size * self.eps / self.geometry.diameter(like[0].numel())
         return torch.empty_like(like).bernoulli_(0.5).mul_(2 * reach).sub_(reach)
+
+    def with_budgets(self, budgets: Tensor) -> Self:
+        """Return this norm with its own budget for each image of a batch."""
+        return replace(self, eps=cast(float, per_image(budgets)))
 
     def around(self, images: Tensor) -> "Region":
         return Region(self, images)
