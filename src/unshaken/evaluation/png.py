@@ -18,6 +18,7 @@ from unshaken.threats import Threat
 
 COLUMNS = ("file", "index", "label", "prediction", "within_budget", "fools_model")
 ROUNDING = 1e-6
+GROWTH = 1.05
 
 
 def check_channels(shape: tuple[int, ...]) -> None:
@@ -28,8 +29,10 @@ def check_channels(shape: tuple[int, ...]) -> None:
 def to_bytes(examples: Tensor, images: Tensor, threat: Threat, minimal: bool = False) -> Tensor:
     """Round to 8 bits: to the nearest level, or towards the original to stay within the budget.
 
-    `minimal` examples lie on the decision boundary, so they round away from the original.
+    `minimal` examples lie on the decision boundary, so they first grow, and round outward.
     """
+    if minimal:
+        examples = threat.around(images).project(images.lerp(examples, GROWTH))
     levels, clean = examples * 255, images * 255
     outward = torch.where(levels > clean, (levels - 1e-3).ceil(), (levels + 1e-3).floor())
     nearest = outward if minimal else levels.round()
