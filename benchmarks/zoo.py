@@ -10,7 +10,7 @@ from torch import nn
 import unshaken
 from unshaken.data import as_floats, open_data
 from unshaken.models import ModelSpec
-from unshaken.models.residual import Block
+from unshaken.models.residual import Block, PreActBlock
 from unshaken.runs import RunFolder
 
 
@@ -53,6 +53,17 @@ def deep(shape, classes=10):
     return nn.Sequential(*layers, nn.AvgPool2d(2), nn.Flatten(), nn.Linear(256, classes))
 
 
+def preactivated(shape, classes=10):
+    """Twelve layers, with pre-activation blocks and SiLU."""
+    layers = [nn.Conv2d(shape[0], 24, 3, 2, 1), PreActBlock(24, 24, stride=1)]
+    for inputs, width in (24, 40), (40, 64):
+        layers += [PreActBlock(inputs, width, stride=2), PreActBlock(width, width, stride=1)]
+    for block in layers[1:]:
+        block.activate[1] = block.body[2] = nn.SiLU()
+    head = [nn.BatchNorm2d(64), nn.SiLU(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(256, classes)]
+    return nn.Sequential(*layers, *head)
+
+
 def as_they_are(images, labels):
     return images, labels
 
@@ -88,6 +99,7 @@ RECIPES = {
     "collapsed-fgsm": ("mnist", as_they_are, strided, {}, {"eps": 0.3, "method": BARE_FGSM}),
     "thresholding": ("mnist", as_they_are, strided, {}, {"eps": 0.3, "epochs": 3}),
     "resnet14": ("cifar10", as_they_are, deep, {}, {"eps": 8 / 255, "epochs": 4}),
+    "preact12": ("cifar10", as_they_are, preactivated, {}, {"eps": 8 / 255, "epochs": 3}),
 }
 JUDGED_AT = {"collapsed-fgsm": 0.1}  # at its own budget, no image is left to disagree about
 

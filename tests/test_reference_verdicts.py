@@ -16,6 +16,7 @@ ORDINARY = {
     "cifar10-l2": (233, 150),
 }
 ROUGH = {"mnist-pgd": (706, 50), "mnist-single-step": (294, 15), "mnist-trades": (139, 30)}
+FOOL_PGD = ["mnist-pgd", "mnist-single-step"]  # on mnist-trades, PGD misses only two images
 
 
 def evaluate(case, count=None, model=None, **options):
@@ -33,7 +34,7 @@ def test_as_strong_as_autoattack_in_far_fewer_passes(name, reference_case):
     assert len(missed) <= allowance  # breaking other images does not make up for these
     assert result.robust.sum() <= min(case.robust.sum(), most + (name in ORDINARY))
     assert case.passes / counter.total >= saving
-    assert [each.code for each in result.findings] == (name in ROUGH) * ["misleading-gradients"]
+    assert [each.code for each in result.findings] == (name in FOOL_PGD) * ["misleading-gradients"]
 
 
 def test_the_margin_that_the_finding_states_is_real(reference_case):

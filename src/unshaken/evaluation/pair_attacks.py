@@ -60,8 +60,8 @@ class _PairTracker(BestPoint):
 
 def gradient_search(table: PairTable, pairs: Tensor, ascent: Ascent) -> None:
     """Maximise each pair's target logit minus the true one."""
-    model, sizes = table.verifier.target_model, ascent.sizes
-    reduced = model.in_bfloat16 is not None and not table.verifier.is_rough
+    sizes = ascent.sizes
+    reduced = _may_reduce(table.verifier)
     for batch, region, tracker in _batches(table, pairs):
         match ascent.start:
             case "last":
@@ -82,6 +82,16 @@ def gradient_search(table: PairTable, pairs: Tensor, ascent: Ascent) -> None:
         table.record_ends(batch, points - region.centre, -objective(tracker.query(points), 0))
 
 
+def probe_classes(table: PairTable) -> None:
+    """Take one step towards several untried classes at once, to see which of them give way."""
+    weights = table.untried_weights()
+    for batch, region, tracker in _batches(table, table.nearest.nonzero().squeeze(1)):
+        leads = weights[table.images[batch]].scatter(1, tracker.labels[:, None], -1)
+        models = Ascent("last", 1).models(table.verifier, region, _may_reduce(table.verifier))
+        slope = backprop(models, partial(_weighted_sum, leads))
+        tracker.query(ascend(slope, rules.heavy_ball(region, [2.0], 0), region.centre, 1))
+
+
 def square_search(table: PairTable, pairs: Tensor, queries: int) -> None:
     """Run the Square attack from each image's closest point, with ever smaller squares."""
     largest = max(2.0, min(table.closest.shape[2:]) / 3)
@@ -89,6 +99,10 @@ def square_search(table: PairTable, pairs: Tensor, queries: int) -> None:
     for batch, region, tracker in _batches(table, pairs):
         tracker.query(table.closest[table.images[batch]])
         square.search(tracker, region, sides)
+
+
+def _may_reduce(verifier: Verifier) -> bool:
+    return verifier.target_model.in_bfloat16 is not None and not verifier.is_rough
 
 
 def _batches(table: PairTable, waiting: Tensor) -> Iterator[tuple[Tensor, Region, _PairTracker]]:
@@ -109,3 +123,7 @@ def _batches(table: PairTable, waiting: Tensor) -> Iterator[tuple[Tensor, Region
 
 def target_lead(targets: Tensor, labels: Tensor) -> Objective:
     return lambda logits, _: losses.pick(logits, targets) - losses.pick(logits, labels)
+
+
+def _weighted_sum(weights: Tensor, logits: Tensor, _: int) -> Tensor:
+    return (weights * logits.where(weights != 0, 0)).sum(1)  # a masked class's logit is -inf

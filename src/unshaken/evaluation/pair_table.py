@@ -12,7 +12,8 @@ from unshaken.evaluation.verifier import Verifier, first_of_each
 
 MAX_CLASSES = 16  # for each image, so that the cost does not grow with the model's classes
 NOISE_PROBES = 32
-LEAST_SENSITIVITY = 0.85  # noise can miss what moves a class, so a low reading counts for little
+PROBED_CLASSES = 8
+OWN_ATTACK_GAIN = 0.3  # of the usual fall, over an attack on several classes at once
 
 
 def pair_margins(logits: Tensor, labels: Tensor) -> Tensor:
@@ -33,7 +34,8 @@ def class_sensitivity(verifier: Verifier) -> Tensor:
     logits = torch.cat([model(batch) for batch in noisy.split(model.batch_size)])
     moves = (logits - verifier.clean_logits[images]).nan_to_num(0, 0, 0).T
     sizes = torch.cdist(moves[labels], moves)
-    return (sizes / sizes.mean()).nan_to_num(1.0).clamp_min(0.1)
+    # Noise can miss what moves a class, so a low reading counts for little.
+    return (sizes / sizes.mean()).nan_to_num(1.0).clamp_min(0.5)
 
 
 class PairTable:
@@ -135,14 +137,19 @@ class PairTable:
         wanted = ((ratios <= reach) | self.unmoved[images, None]) & ratios.isfinite()
         return images[:, None].expand_as(targets)[wanted], targets[wanted]
 
+    def untried_weights(self) -> Tensor:
+        """Per image, weigh the few untried classes that look closest. The others get zero."""
+        closeness = (self._sensitivity / self.clean_margins.clamp_min(1e-6)).square()
+        closeness[self.images, self.targets] = 0
+        weights, classes = closeness.topk(min(PROBED_CLASSES, closeness.shape[1]))
+        weights /= weights.sum(1, keepdim=True).clamp_min(torch.finfo(weights.dtype).tiny)
+        return torch.zeros_like(closeness).scatter_(1, classes, weights)
+
     def _likely_fall(self) -> Tensor:
-        """Per image and class, estimate how far the margin would fall, from the image's pairs."""
-        falls = self._per_image(self.reduction, "amax")
-        usual = falls[self.verifier.surviving].mean() + torch.finfo(falls.dtype).tiny
-        tried = self._per_image(self._sensitivity[self.images, self.targets], "mean")
-        relative = (self._sensitivity / tried[:, None]).nan_to_num(1, 1, 1)
-        likely = falls.clamp_min(usual)[:, None] * relative.clamp_min(LEAST_SENSITIVITY)
-        return torch.maximum(likely, (self.clean_margins - self.margins).nan_to_num(0, 0, 0))
+        """Per image and class, add what an attack of its own would gain to the fall so far."""
+        usual = self.reduction[self.nearest].mean() + torch.finfo(self.margins.dtype).tiny
+        own_attack = OWN_ATTACK_GAIN * self.verifier.roughness * usual * self._sensitivity
+        return (self.clean_margins - self.margins).nan_to_num(0, 0, 0) + own_attack
 
     @cached_property
     def _sensitivity(self) -> Tensor:

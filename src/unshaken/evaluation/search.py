@@ -14,11 +14,11 @@ from torch import Tensor
 
 from unshaken.attacks import Square
 from unshaken.evaluation import findings, rounds
-from unshaken.evaluation.pair_attacks import gradient_search
+from unshaken.evaluation.pair_attacks import gradient_search, probe_classes
 from unshaken.evaluation.pair_table import PairTable
 from unshaken.evaluation.plain_pgd import count_missed_by_pgd
 from unshaken.evaluation.rounds import Round
-from unshaken.evaluation.verifier import Verifier
+from unshaken.evaluation.verifier import ROUGH, Verifier
 from unshaken.progress import Tick
 
 GAIN_FACTOR = 2  # a round takes the pairs within this many times the 90th percentile of its gains
@@ -30,7 +30,8 @@ USELESS_GRADIENT_GAIN = 0.25  # if square search gains this much, the gradients 
 
 # These are per survivor, as AutoAttack's cost is.
 MIN_CLASSES = 1.5  # beyond the likeliest, on average
-MIN_PASSES = 1.5  # in each round
+MIN_PASSES = 1.5  # in each round that takes a sample
+ROUGH_PASSES = 5  # in every round, for each unit by which a model is more than rough
 MAX_PASSES = 50  # a round goes beyond this only while it keeps breaking images
 MIN_SURVIVORS = 150  # fewer survivors than this may still get the passes of this many
 
@@ -131,13 +132,13 @@ class Search:
             self._try_more_classes(fewest=0)
         self._begun.append(progress := _Progress(plan, table.surviving[:0]))
         self._advance(progress, self._fewest(plan))
-        if first:  # by now, the likeliest class has shown how far each image's margins fall
+        if first and table.margins.shape[1] > 2 and self.verifier.surviving.any():
+            probe_classes(table)
             self._try_more_classes(int(MIN_CLASSES * self._survivors_to_cover()))
 
     def _try_more_classes(self, fewest: int) -> None:
         """Add the pairs that have come within reach, and let all pairs catch up on past rounds."""
-        reach = REACH + 0.1 * (self.verifier.roughness - 1)
-        self._admit(*self.table.within_reach(reach, fewest))
+        self._admit(*self.table.within_reach(REACH, fewest))
         for progress in self._begun:
             if progress.plan.is_descent:
                 self._advance(progress, fewest=0)
@@ -151,8 +152,12 @@ class Search:
         return 0 if skip else int(self.verifier.surviving.sum())
 
     def _fewest(self, plan: Round) -> int:
-        sample = 0 if self.is_repeat and not plan.is_descent else plan.sample
-        return max(sample, int(MIN_PASSES * self._survivors_to_cover() / plan.cost))
+        if self.is_repeat and not plan.is_descent:
+            return 0
+        passes = max(
+            MIN_PASSES * bool(plan.sample), ROUGH_PASSES * (self.verifier.roughness - ROUGH)
+        )
+        return max(plan.sample, int(passes * self._survivors_to_cover() / plan.cost))
 
     def _advance(self, progress: _Progress, fewest: int) -> None:
         """Attack the closest pairs that the round has not had, for as long as its gain warrants."""

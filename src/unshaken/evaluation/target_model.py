@@ -28,6 +28,7 @@ from unshaken.runtime.precision import full_precision
 from unshaken.threats import Threat
 
 PROBE_IMAGES = 8
+SHORTCUTS_FROM = 2**15  # values in a batch; below that, intercepting the calls costs more
 NOISE_DEVIATIONS = 3  # how far the mean of a search's passes through a random model may be off
 USUAL_SPREAD = (5e-3, 500.0)  # between an image's highest and lowest logit
 
@@ -113,7 +114,8 @@ class TargetModel:
             if placed is images:
                 placed = placed.clone()  # for the hook; a view would lose a grey image's layout
             placed.register_hook(self._watch_gradient)
-        with runtime.precision_scope(), runtime.shortcuts():
+        shortcuts = runtime.shortcuts() if placed.numel() >= SHORTCUTS_FROM else nullcontext()
+        with runtime.precision_scope(), shortcuts:
             logits = _mean([self._run(placed, variant.module)[1] for _ in range(self._draws)])
         if logits.requires_grad:
             repair_backward(logits, self._repair)
