@@ -1,7 +1,4 @@
-"""Our PGD, Square and APGD beside those of torchattacks and pyautoattack, at equal budgets.
-
-Then a robustness curve in one call, beside one call for each budget.
-"""
+"""Our PGD, Square and APGD beside those of torchattacks and pyautoattack, at equal budgets."""
 
 from functools import partial
 
@@ -13,7 +10,6 @@ from pyautoattack import AutoAttack
 import unshaken
 
 QUERIES = 1000
-CURVE = [0.02, 0.04, 0.06, 0.08, 0.1, 0.12]
 
 
 def reference(stage, model, images, labels, norm, eps):
@@ -57,18 +53,6 @@ def main():
                 row(
                     f"{norm} {eps}", f"`{name}`", peer, theirs, ours, f"{seconds / our_seconds:.2f}"
                 )
-
-    print()
-    options = {"data": "sample", "progress": False}
-    curve, seconds = timed(unshaken.evaluate, model, eps=CURVE, **options)
-    apart, seconds_apart = timed(
-        lambda: [unshaken.evaluate(model, eps=e, **options) for e in CURVE]
-    )
-    row = table("Budgets", "Robust accuracy", "Passes", "Seconds")
-    together = [point["robust_accuracy"] for point in curve.curve]
-    row("in one call", together, curve.passes, f"{seconds:.1f}")
-    passes = sum(result.passes for result in apart)
-    row("one by one", [result.robust_accuracy for result in apart], passes, f"{seconds_apart:.1f}")
 
 
 if __name__ == "__main__":

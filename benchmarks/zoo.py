@@ -146,11 +146,11 @@ def photos_resnet18(_, folder, photos):
 
 
 def imagenet_vit(_, folder, photos):
-    """An undefended hub ViT with 1,000 classes, on every third picture of ants and bees."""
+    """An undefended hub ViT with 1,000 classes, on every fifth picture of ants and bees."""
     images, labels = _photos(photos, _fine_tuned(photos, folder))
     model = ModelSpec("timm:deit_tiny_patch16_224.fb_in1k").as_saved(images.shape[1:]).eval()
     classes = torch.tensor([310, 309])  # ImageNet's ant and bee
-    return Case(model, images[::3].contiguous(), classes[labels[::3]], "linf", 0.5 / 255)
+    return Case(model, images[::5].contiguous(), classes[labels[::5]], "linf", 0.2 / 255)
 
 
 REAL = {

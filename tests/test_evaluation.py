@@ -176,6 +176,14 @@ def test_the_cost_levels_off_with_the_classes():
     assert passes(5000) < 1.1 * passes(100)
 
 
+def test_a_quick_search_first_takes_nothing_from_the_standard_one(victim):
+    alone, both = (evaluate(*victim, suite=suite) for suite in ("standard", ["quick", "standard"]))
+    assert {stage["name"] for stage in both.stages if stage["passes"]} >= {
+        stage["name"] for stage in alone.stages if "square" in stage["name"]
+    }
+    assert torch.equal(alone.robust, both.robust)
+
+
 def test_a_curve_matches_separate_runs_for_less(victim):
     budgets = [0.06, 0.1, 0.08, 0.12]
     result = evaluate(*victim, eps=budgets)

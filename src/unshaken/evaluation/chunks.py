@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unshaken.data import Images
+from unshaken.evaluation.plain_pgd import count_missed_by_pgd
 from unshaken.evaluation.radius import Radii
 from unshaken.evaluation.suites import Stage
 from unshaken.evaluation.target_model import TargetModel
@@ -44,6 +45,7 @@ def evaluate_chunk(
     parts = len(threats) + radius
     largest = Verifier(target_model, threats[0], images, labels)
     _run_stages(largest, stages, portion(tick, 0, parts))
+    missed_by_pgd = count_missed_by_pgd(largest)
     radii, findings = Radii(largest) if radius else None, list(largest.findings)
 
     # An image that survives a budget survives any smaller one, so only broken ones are retried.
@@ -75,7 +77,7 @@ def evaluate_chunk(
     return {key: value.cpu() for key, value in per_image.items()} | {
         "stages": [*map(asdict, largest.stages), *curve_costs],
         "survivors": survivors,
-        "missed_by_pgd": largest.missed_by_pgd,
+        "missed_by_pgd": missed_by_pgd,
         "findings": findings,
     }
 

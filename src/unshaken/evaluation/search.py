@@ -16,7 +16,6 @@ from unshaken.attacks import Square
 from unshaken.evaluation import findings, rounds
 from unshaken.evaluation.pair_attacks import gradient_search, probe_classes
 from unshaken.evaluation.pair_table import PairTable
-from unshaken.evaluation.plain_pgd import count_missed_by_pgd
 from unshaken.evaluation.rounds import Round
 from unshaken.evaluation.verifier import ROUGH, Verifier
 from unshaken.progress import Tick
@@ -46,14 +45,10 @@ def standard(verifier: Verifier, tick: Tick) -> None:
     search.run(rounds.ESTIMATED if lacks_gradient else rounds.STANDARD, tick)
     if search.found_sparse_changes:  # every round so far had the wrong blur
         verifier.is_sparse = True
-        (search := Search(verifier, search.is_repeat)).run(rounds.STANDARD, tick)
+        (search := Search(verifier)).run(rounds.STANDARD, tick)
     useless = lacks_gradient or search.gradients_were_useless
-    _full_square_attack(
-        search.table, verifier.surviving.clone() if useless else search.table.unmoved
-    )
-    if verifier.is_rough and not (search.is_repeat or lacks_gradient):
-        with verifier.stage("check of plain PGD"):
-            verifier.missed_by_pgd = count_missed_by_pgd(verifier)
+    distrusted = verifier.surviving.clone() if useless else search.table.unmoved
+    _full_square_attack(search.table, distrusted)
 
 
 def _full_square_attack(table: PairTable, images: Tensor) -> None:
@@ -85,11 +80,8 @@ class _Progress:
 class Search:
     """Decides which pairs of one chunk to attack in each round, and runs the rounds."""
 
-    def __init__(self, verifier: Verifier, is_repeat: bool | None = None) -> None:
+    def __init__(self, verifier: Verifier) -> None:
         self.verifier, self.table = verifier, PairTable(verifier)
-        self.is_repeat = verifier.roughness > 0 if is_repeat is None else is_repeat
-        """Whether an earlier search has measured the model, so that no round needs a minimum."""
-        verifier.roughness = verifier.roughness or 1.0
         self._begun: list[_Progress] = []
 
     def run(self, plans: tuple[Round, ...], tick: Tick) -> None:
@@ -114,6 +106,7 @@ class Search:
         return any(each.gain > USELESS_GRADIENT_GAIN for each in self._begun if each.plan.queries)
 
     def _is_worthwhile(self, plan: Round) -> bool:
+        """A round without a sample is left out if a random model's noise would drown its gain."""
         if plan.sample:
             return True
         noise = self.verifier.target_model.margin_noise / float(self.table.scale.median())
@@ -148,21 +141,20 @@ class Search:
 
     def _survivors_to_cover(self) -> int:
         """Each round's minimum is for these. Estimated gradients are too dear for a minimum."""
-        skip = self.is_repeat or self.verifier.target_model.lacks_gradient
+        skip = self.verifier.is_repeat or self.verifier.target_model.lacks_gradient
         return 0 if skip else int(self.verifier.surviving.sum())
 
     def _fewest(self, plan: Round) -> int:
-        if self.is_repeat and not plan.is_descent:
+        if self.verifier.is_repeat and not plan.is_descent:
             return 0
-        passes = max(
-            MIN_PASSES * bool(plan.sample), ROUGH_PASSES * (self.verifier.roughness - ROUGH)
-        )
+        if_rough = ROUGH_PASSES * (self.verifier.roughness - ROUGH)
+        passes = max(MIN_PASSES if plan.sample else 0, if_rough)
         return max(plan.sample, int(passes * self._survivors_to_cover() / plan.cost))
 
     def _advance(self, progress: _Progress, fewest: int) -> None:
         """Attack the closest pairs that the round has not had, for as long as its gain warrants."""
         verifier, table, plan = self.verifier, self.table, progress.plan
-        survivors = max(int(verifier.surviving.sum()), 0 if self.is_repeat else MIN_SURVIVORS)
+        survivors = max(int(verifier.surviving.sum()), 0 if verifier.is_repeat else MIN_SURVIVORS)
         most = MAX_PASSES * survivors // plan.cost + 1
         spent = 0
         while True:

@@ -60,12 +60,12 @@ class Verifier:
         self.predictions = self.clean_predictions.clone()
         self.margins = losses.margin(self.clean_logits, labels)
         """Per image, the lowest margin reached."""
-        self.roughness = 0.0
-        """The search's gains as a multiple of an ordinary network's, or 0 before any search."""
+        self.roughness = 1.0
+        """The search's gains, as a multiple of those on an ordinary network."""
+        self.is_repeat = False
+        """Whether a search at a larger budget has measured the model, so that none need again."""
         self.is_sparse = False
         """Whether the search has found that the model yields to large changes of a few pixels."""
-        self.missed_by_pgd = 0
-        """If it was measured, how many of the broken images plain PGD does not break."""
 
     @property
     def is_rough(self) -> bool:
@@ -80,6 +80,7 @@ class Verifier:
         smaller = Verifier(self.target_model, threat, self.images[rows], self.labels[rows], clean)
         if like.surviving.sum() >= ENOUGH_SURVIVORS or like.is_rough:
             smaller.roughness = like.roughness * eps / like.threat.eps  # less room, fewer kinks
+            smaller.is_repeat = True
         smaller.is_sparse = like.is_sparse
         with smaller.stage("shrunken examples"):
             inside = threat.around(smaller.images).project(self.examples[rows])
