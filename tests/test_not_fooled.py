@@ -10,10 +10,11 @@ from torch import nn
 from toys import Around, patterns
 
 import unshaken
-from unshaken.attacks.estimates import estimating
-from unshaken.evaluation import batching
+from unshaken.attacks.estimates import best_amplitude, estimating
+from unshaken.evaluation import batching, quantised
 from unshaken.evaluation.averaging import mean_logits
 from unshaken.evaluation.quantised import Dequantised
+from unshaken.evaluation.target_model import examined
 from unshaken.models.residual import Block
 
 EPS = 26 / 255  # whole grey levels, so that rounding pixels takes nothing from the attacker
@@ -311,3 +312,70 @@ def test_a_random_model_is_drawn_only_until_each_image_is_settled():
     means = mean_logits(run, torch.arange(2.0).view(2, 1, 1, 1), deviation=2**0.5)
     assert draws.tolist() == [4, 64]
     assert torch.allclose(means, torch.tensor([[10.0, 0], [0, 0]]), atol=1.5)
+
+
+class TwoBranches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Sequential(nn.Flatten(2), nn.Conv1d(3, 3, 3, padding=1), nn.ELU())
+        self.patches = nn.Sequential(
+            nn.Conv2d(3, 4, 2, 2), nn.ConvTranspose2d(4, 3, 2, 2), nn.ELU()
+        )
+        self.sum, self.head = nn.quantized.FloatFunctional(), nn.Linear(192, 10)
+
+    def forward(self, x):
+        return self.head(self.sum.add(self.rows(x).flatten(1), self.patches(x).flatten(1)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_integer_branch_passes_its_gradient_or_none_does(monkeypatch):
+    network, images = TwoBranches().eval(), patterns(32)[0]
+    model = torch.ao.quantization.QuantWrapper(copy.deepcopy(network)).eval()
+    model.qconfig = torch.ao.quantization.default_qconfig
+    torch.ao.quantization.prepare(model, inplace=True)(images)
+    torch.ao.quantization.convert(model, inplace=True)
+    images.requires_grad_()
+    ours, twin = (
+        torch.autograd.grad(each(images)[:, 0].sum(), images)[0].flatten()
+        for each in (Dequantised(model), network)
+    )
+    assert torch.cosine_similarity(ours, twin, 0) > 0.98
+    monkeypatch.delitem(quantised.FLOAT_FORMS, "elu")
+    with examined(model.eval(), images.detach(), unshaken.Threat(0.1)) as target_model:
+        assert [each.code for each in target_model.findings] == ["no-gradient"]
+
+
+def test_probes_grow_with_the_rounding_of_a_model(victim):
+    model, images, _ = victim
+    coarse = Around(model, after=lambda logits: (logits * 8).round())
+    assert best_amplitude(model, images, 64) < 3 / 255 < best_amplitude(coarse, images, 64)
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__  # so that copying it raises KeyError
+
+
+ODDITIES = {
+    "a Fourier transform": lambda x: torch.fft.ifft2(torch.fft.fft2(x)).abs(),
+    "arithmetic on numbers": lambda x: x * torch.div(2 * x.shape[2], 2 * x.shape[3]),
+    "a condition": lambda x: torch.cond(x.sum() > 0, lambda t: t * 1, lambda t: t * 2, (x,)),
+}
+
+
+@pytest.mark.parametrize("name", ODDITIES)
+def test_odd_code_does_not_upset_the_blur_or_the_folding(name, victim):
+    model = Around(nn.Sequential(*victim[0]), before=ODDITIES[name])
+    few = None, victim[1][:8], victim[2][:8]
+    model.settings = Settings()
+    odd, plain = (evaluate(each, few, suite="quick") for each in (model, victim[0]))
+    assert torch.allclose(odd.margin, plain.margin, atol=0.05)
+
+
+def test_a_compiled_model_is_blurred_like_any_other(victim):
+    model, images, labels = victim
+    network = nn.Sequential(model[0], *model[2:])  # without BatchNorm, so that none is folded
+    ours, plain = (
+        unshaken.attack(each, images[:8], labels[:8], eps=0.05, steps=2, blur=3)
+        for each in (torch.compile(network, backend="aot_eager"), network)
+    )
+    assert (ours != plain).float().mean() < 0.01

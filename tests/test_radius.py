@@ -110,3 +110,11 @@ def test_radii_reach_the_files_the_pictures_and_the_report(command, npz):
         (verdict["clean_accuracy"], verdict["robust_accuracy"])
     )
     assert len(set(line.y)) > 10 and line.y == sorted(line.y, reverse=True)
+
+
+def test_nan_logits_count_as_wrong(victim):
+    images, labels = victim[1][victim[2] == 0][:1], torch.tensor([0])
+    limit = victim[0](images)[0, 0].item() - 0.5
+    model = Around(victim[0], after=lambda z: z + torch.where(z[:, :1] < limit, math.nan, 0))
+    result = evaluate(model, images, labels, eps=0.1)
+    assert 0 < result.radius < 0.05 and model(result.adversarial).isnan().all()

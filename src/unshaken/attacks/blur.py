@@ -107,14 +107,17 @@ class _Blur(OperatorMode):
     def _extended(self, func: Any, args: Any, kwargs: dict[str, Any]) -> _Chain | None:
         """Return the chain of this operator's result, if it is a function of a single source."""
         name, overwrites = operator_name(func)
-        largest = max(tensor.numel() for tensor in tensors_in(args))
+        largest = max((tensor.numel() for tensor in tensors_in(args)), default=0)
         varying = {at: arg for at, arg in enumerate(args) if self._varies(arg, largest)}
         inputs = {
             at: self._chain(arg, overwrites and arg is args[0]) for at, arg in varying.items()
         }
         sources = {chain.source for chain in inputs.values()}
-        rounds = not kwargs.get("dtype", torch.float32).is_floating_point
-        if len(sources) != 1 or rounds or kwargs.get("rounding_mode") or "out" in kwargs:
+        is_real = kwargs.get("dtype", torch.float32).is_floating_point and not any(
+            arg.is_complex() if isinstance(arg, Tensor) else isinstance(arg, complex)
+            for arg in args
+        )
+        if len(sources) != 1 or not is_real or kwargs.get("rounding_mode") or "out" in kwargs:
             return None
         constants = [None if at in inputs else arg for at, arg in enumerate(args)]
 

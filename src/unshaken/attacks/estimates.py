@@ -9,6 +9,29 @@ from torch import Tensor
 from unshaken.attacks.gradient import Model
 
 MOST_DIRECTIONS = 3072  # every pixel of a CIFAR image; a larger one gets its lowest frequencies
+AMPLITUDES = tuple(levels / 255 for levels in (1, 2, 4, 8, 16, 32, 64))
+TRIALS = 32
+
+
+@torch.no_grad()
+def best_amplitude(model: Model, images: Tensor, batch_size: int) -> float:
+    """Choose the size of probe that the model answers most linearly.
+
+    A small one drowns in the model's rounding, and a large one meets its curvature.
+    """
+    images = images[torch.arange(TRIALS) % len(images)]
+    noise = torch.rand_like(images) * 2 - 1
+
+    def linearity(amplitude: float) -> float:
+        centres = images.clamp(amplitude, 1 - amplitude)
+        behind, level, ahead = (
+            torch.cat([model(each) for each in (centres + side * noise).split(batch_size)])
+            for side in (-amplitude, 0, amplitude)
+        )
+        rise, fall = (d.nan_to_num(0, 0, 0).flatten() for d in (ahead - level, level - behind))
+        return float(torch.cosine_similarity(rise, fall, 0))
+
+    return max(AMPLITUDES, key=linearity)
 
 
 def estimating(model: Model, amplitude: float, batch_size: int) -> Model:

@@ -51,8 +51,8 @@ def misleading_gradients(missed: int, count: int) -> Finding:
     return finding(
         "misleading-gradients",
         f"plain PGD overstates this model's robust accuracy by at least {100 * missed / count:.1f} "
-        f"points. With 20 steps on the cross-entropy and 20 on the margin, it missed {missed:,} "
-        "images that the search broke.",
+        f"points. The search broke {missed:,} images that survive PGD on the cross-entropy, on the "
+        "margin, and even towards the class that broke them.",
     )
 
 

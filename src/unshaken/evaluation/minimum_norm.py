@@ -41,7 +41,8 @@ class MinimumNormSearch:
         self.verifier, self.radii = verifier, radii
         margins = pair_margins(verifier.clean_logits, verifier.labels)
         ratio = (margins / class_sensitivity(verifier).clamp_min(0.85))[rows]
-        found = verifier.predictions[rows].clamp_min(0)
+        found = verifier.predictions[rows]
+        found = found.where(found >= 0, ratio.argmin(1))  # NaN logits predict no class
         reach = REACH * losses.pick(ratio, found)
         ratio = ratio.scatter(1, found[:, None], 0)  # the class of the example always takes part
         ratios, targets = ratio.topk(min(MAX_CLASSES, ratio.shape[1] - 1), largest=False)

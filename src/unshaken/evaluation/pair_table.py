@@ -148,7 +148,7 @@ class PairTable:
     def _likely_fall(self) -> Tensor:
         """Per image and class, add what an attack of its own would gain to the fall so far."""
         usual = self.reduction[self.nearest].mean() + torch.finfo(self.margins.dtype).tiny
-        own_attack = OWN_ATTACK_GAIN * self.verifier.roughness * usual * self._sensitivity
+        own_attack = OWN_ATTACK_GAIN * self.verifier.roughness**0.5 * usual * self._sensitivity
         return (self.clean_margins - self.margins).nan_to_num(0, 0, 0) + own_attack
 
     @cached_property

@@ -4,12 +4,13 @@ from torch import Tensor
 
 from unshaken.attacks import Pgd
 from unshaken.attacks.best_point import BestPoint
+from unshaken.attacks.pgd import pgd
+from unshaken.attacks.rules import cosine_sizes
+from unshaken.evaluation.pair_attacks import target_lead
 from unshaken.evaluation.verifier import Verifier
 
-# Cross-entropy alone overstates even an ordinary network by a few points, so an image must survive
-# both losses.
-PLAIN_PGD = Pgd(), Pgd(loss="margin")
-LEAST_SHARE, LEAST_COUNT = 0.03, 4  # with less, the model counts as ordinary
+STEPS = 30
+LEAST_SHARE, LEAST_COUNT = 0.015, 4  # with less, the model counts as ordinary
 
 
 def count_missed_by_pgd(verifier: Verifier) -> int:
@@ -24,7 +25,12 @@ def count_missed_by_pgd(verifier: Verifier) -> int:
 def _survivors(verifier: Verifier, rows: Tensor) -> int:
     images, labels = verifier.images[rows], verifier.labels[rows]
     best_point = BestPoint(verifier.target_model, images, labels)
-    for attack in PLAIN_PGD:
+    # PGD falls a few points short on any network, by its fixed step and its choice of class. That
+    # is no fault of the gradient, so an image must also survive an attack that is spared both.
+    region, targets = verifier.threat.around(images), verifier.predictions[rows].clamp_min(0)
+    objective = target_lead(targets, labels)
+    best_point.query(pgd(best_point, objective, region, images, cosine_sizes(2, STEPS)))
+    for attack in Pgd(), Pgd(loss="margin"):
         best_point.query(attack(best_point, images, labels, verifier.threat))
     return int((~best_point.broken).sum())
 

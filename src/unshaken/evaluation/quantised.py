@@ -1,5 +1,6 @@
 """Give a quantised model a gradient, by repeating each of its passes in floating point."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from unshaken.runtime.hardware import call_model
 from unshaken.runtime.operators import OperatorMode, operator_name, tensors_in
 
-CONVERSIONS = {"quantize_per_tensor", "quantize_per_tensor_dynamic", "dequantize"}
+CONVERSIONS = "quantize_per_", "dequantize"
 
 # The float form of each integer operator. Its scale and zero point come last, and are left out.
 FLOAT_FORMS: dict[str, Callable[..., Tensor]] = {
@@ -30,6 +31,7 @@ FLOAT_FORMS: dict[str, Callable[..., Tensor]] = {
     "hardswish": lambda x, *_: F.hardswish(x),
     "sigmoid": lambda x, *_: x.sigmoid(),
     "elu": lambda x, *_: F.elu(x),
+    "max_pool": F.max_pool2d,
     "dropout": lambda x, *_: x,
 }
 
@@ -44,7 +46,8 @@ class _Call(NamedTuple):
 
     @property
     def is_integer(self) -> bool:
-        return getattr(self.operator, "namespace", "").startswith("quantized")
+        names = getattr(self.operator, "namespace", ""), self.operator.__name__
+        return any(name.startswith("quantized") for name in names)
 
 
 class _Recorder(OperatorMode):
@@ -78,7 +81,9 @@ def _recorded(model: nn.Module, images: Tensor) -> tuple[Tensor, list[_Call]]:
 
 
 def is_quantised(model: nn.Module, images: Tensor) -> bool:
-    return any(call.exact is not None for call in _recorded(model, images.clone())[1])
+    return any(
+        call.is_integer or call.exact is not None for call in _recorded(model, images.clone())[1]
+    )
 
 
 class Dequantised(nn.Module):
@@ -101,7 +106,7 @@ class Dequantised(nn.Module):
         for call in calls:
             if any(id(tensor) in floats for tensor in tensors_in(call.args)):
                 result = self._in_floats(call, tree_map_only(Tensor, as_float, call.args))
-                if call.exact is not None and result is not None:
+                if call.exact is not None:
                     result = _saturated(result, call.result)
                     result = result + (call.exact - result.detach())
                 pairs = zip(tensors_in([call.result]), tensors_in([result]), strict=False)
@@ -109,27 +114,35 @@ class Dequantised(nn.Module):
         return as_float(output)
 
     def _in_floats(self, call: _Call, args: Any) -> Any:
-        """Return None for an operator that has no float form here."""
+        """Raise for an operator without a float form, since a partial gradient would mislead."""
         name, overwrites = operator_name(call.operator)
-        if name in CONVERSIONS or name.startswith(("quantize_per", "dequantize_per")):
+        if name.startswith(CONVERSIONS):
             return args[0]
-        if name == "quantized_max_pool2d":
-            return F.max_pool2d(*args)
+        if name in ("view", "unsafe_view"):  # integer layers give their results other strides
+            return args[0].reshape(args[1])
         if not call.is_integer:
-            return call.operator(
-                args[0].clone() if overwrites else args[0], *args[1:], **call.kwargs
-            )
-        if name.startswith("linear"):
+            first = args[0].clone() if overwrites else args[0]
+            return call.operator(first, *args[1:], **call.kwargs)
+        kind = re.sub(r"^quantized_|[123]d|(?<!leaky)_relu|_dynamic|_fp16|_scalar", "", name)
+        if kind == "linear":
             result = F.linear(args[0], *self._weights(args[1]))
-        elif name.startswith("conv2d") and "add" not in name:
-            packed = args[1]
-            geometry = packed.stride(), packed.padding(), packed.dilation(), packed.groups()
-            result = F.conv2d(args[0], *self._weights(packed), *geometry)
-        elif form := next((f for key, f in FLOAT_FORMS.items() if name.startswith(key)), None):
-            result = form(*args)
+        elif kind in ("conv", "conv_transpose"):
+            result = self._convolution(args[0], args[1])
+        elif kind == "conv_add":
+            result = self._convolution(args[0], args[2]) + args[1]
+        elif kind in FLOAT_FORMS and (kind != "max_pool" or "2d" in name):
+            result = FLOAT_FORMS[kind](*args)
         else:
-            return None
+            raise NotImplementedError(name)
         return result.relu() if "_relu" in name and "leaky" not in name else result
+
+    def _convolution(self, features: Tensor, packed: Any) -> Tensor:
+        weight, bias = self._weights(packed)
+        if features.ndim < weight.ndim:  # a 1-D kernel is packed as a 2-D one
+            return self._convolution(features.unsqueeze(2), packed).squeeze(2)
+        geometry = packed.stride(), packed.padding(), packed.dilation(), packed.transpose()
+        rest = packed.output_padding(), packed.groups()
+        return torch.convolution(features, weight, bias, *geometry, *rest)
 
     def _weights(self, packed: Any) -> tuple[Tensor, Tensor | None]:
         if (key := hash(packed)) not in self._unpacked:  # its address; it cannot be compared

@@ -21,7 +21,7 @@ from unshaken.evaluation.verifier import ROUGH, Verifier
 from unshaken.progress import Tick
 
 GAIN_FACTOR = 2  # a round takes the pairs within this many times the 90th percentile of its gains
-WIDENING = 1.5  # a round's slack grows with this power of the roughness
+WIDENING = 1.5  # the slack grows with the roughness, and in the cheap rounds with this power of it
 MAX_ROUGHNESS = 4  # a wider search finds nothing more on the roughest models that we know
 REACH = 1.8  # a class is tried if its margin is below this multiple of its likely fall
 SPARSE_GAIN = 0.05  # if the widest blur gains this much, the search starts again with it
@@ -113,7 +113,7 @@ class Search:
         return (self.verifier.is_rough or not plan.only_if_rough) and not noise > self._slack(plan)
 
     def _slack(self, plan: Round) -> float:
-        return plan.slack * self.verifier.roughness**WIDENING
+        return plan.slack * self.verifier.roughness ** (WIDENING if plan.is_descent else 1)
 
     def _run_round(self, plan: Round) -> None:
         table, first = self.table, not self._begun

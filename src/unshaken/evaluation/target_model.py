@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.jit._fuser import optimized_execution
 
 from unshaken import losses, models
-from unshaken.attacks.estimates import estimating
+from unshaken.attacks.estimates import best_amplitude, estimating
 from unshaken.attacks.gradient import Model
 from unshaken.errors import InputError
 from unshaken.evaluation import findings
@@ -80,17 +80,18 @@ class TargetModel:
         self._repair, self._reader, self._scale = Repair.NONE, LogitReader(), 1.0
         if quantised := is_quantised(model, probe[:2]):
             self.model = Dequantised(model)
-            self.findings.append(findings.QUANTISED)
         self._variant = Variant(self.model, Runtime(self.device))
         varied = torch.cat([probe, threat.around(probe).corner()])
         self._examine_outputs(varied)
         self._examine_gradient(varied)
         self._examine_logits(probe)
+        if quantised and not self.lacks_gradient:
+            self.findings.append(findings.QUANTISED)
         if not (self._repair or self.lacks_gradient or quantised):
             self._choose_variants(probe, threat)
         self.batch_size = batch_size or self.batching.batch_size(self, probe, self._draws)
         if self.lacks_gradient:
-            amplitude = min(max(threat.per_pixel(probe[0].numel()) / 2, 1 / 255), 0.05)
+            amplitude = best_amplitude(self, probe, self.batch_size)
             self.with_gradient = estimating(self, amplitude, self.batch_size)
 
     @property

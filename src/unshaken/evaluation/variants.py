@@ -39,7 +39,7 @@ class Variant:
 
     def folded(self, probe: Tensor) -> Self:
         """Fold BatchNorm into a copy. The layout of the user's own weights is never changed."""
-        with suppress(TypeError, RuntimeError), torch.no_grad():  # some modules cannot be copied
+        with suppress(Exception), torch.no_grad():  # copying runs the code of any attribute
             (copy := Folded(self.module, foldable(self.module, probe))).refresh()
             exact = Runtime(probe.device)
             logits = [[exact.forward(module, probe)] for module in (copy.module, self.module)]

@@ -13,6 +13,7 @@ from torch.jit._fuser import optimized_execution
 from unshaken.errors import InputError, choose
 from unshaken.runtime import graph
 from unshaken.runtime.isolation import evaluation_mode
+from unshaken.runtime.operators import in_sight
 from unshaken.runtime.recomputation import faithful_recomputation
 from unshaken.runtime.shortcuts import Shortcuts
 
@@ -159,7 +160,7 @@ def call_model(model: nn.Module, images: Tensor) -> Tensor:
         return logits_in(model(images))
     # Inside another autocast block, a model's own would go on using its first cast of the weights.
     torch.clear_autocast_cache()
-    with faithful_recomputation():
+    with faithful_recomputation(), in_sight(model):
         return logits_in(model(images))
 
 

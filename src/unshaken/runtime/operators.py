@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.jit._fuser import optimized_execution
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 
 class OperatorMode(TorchDispatchMode):
@@ -21,13 +21,28 @@ class OperatorMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # PyTorch's way would import the compiler, which takes a second
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # torch.cond has to be compiled, even in a model that is not
+
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Enter the mode, and switch off whatever would fuse operators out of its sight."""
-        may_compile = "torch._dynamo" in sys.modules
-        eager = torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
-        with eager, optimized_execution(False), self:
+        """Enter the mode. TorchScript would otherwise fuse operators out of its sight."""
+        with optimized_execution(False), self:
             yield
+
+
+def in_sight(model: nn.Module) -> AbstractContextManager[object]:
+    """While an `OperatorMode` watches, run a compiled model as it was written."""
+    watched = any(isinstance(mode, OperatorMode) for mode in _get_current_dispatch_mode_stack())
+    if watched and "torch._dynamo" in sys.modules and any(map(_is_compiled, model.modules())):
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
+
+
+def _is_compiled(layer: nn.Module) -> bool:
+    in_place = getattr(layer, "_compiled_call_impl", None) is not None
+    return in_place or hasattr(getattr(layer, "forward", None), "_torchdynamo_orig_callable")
 
 
 @cache
