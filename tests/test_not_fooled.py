@@ -356,7 +356,7 @@ class Settings(dict):
 
 
 ODDITIES = {
-    "a Fourier transform": lambda x: torch.fft.ifft2(torch.fft.fft2(x)).abs(),
+    "a Fourier transform": lambda x: torch.fft.ifft2(torch.fft.fft2(x + 1)).abs() - 1,
     "arithmetic on numbers": lambda x: x * torch.div(2 * x.shape[2], 2 * x.shape[3]),
     "a condition": lambda x: torch.cond(x.sum() > 0, lambda t: t * 1, lambda t: t * 2, (x,)),
 }
