@@ -26,7 +26,7 @@ from unshaken.evaluation import batching
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from toys import PassCounter
 
-DEEP = ["resnet14", "preact12", *zoo.REAL]
+DEEP = ["resnet14", "resnet14-l2", "preact12", *zoo.REAL]
 SQUARE_FORWARD, FAB_FORWARD, FAB_BACKWARD = 5000, 203, 100  # per survivor; FAB's for each target
 
 

@@ -100,6 +100,7 @@ RECIPES = {
     "thresholding": ("mnist", as_they_are, strided, {}, {"eps": 0.3, "epochs": 3}),
     "resnet14": ("cifar10", as_they_are, deep, {}, {"eps": 8 / 255, "epochs": 4}),
     "preact12": ("cifar10", as_they_are, preactivated, {}, {"eps": 8 / 255, "epochs": 3}),
+    "resnet14-l2": ("cifar10", as_they_are, deep, {}, {"eps": 1.0, "norm": "l2", "epochs": 3}),
 }
 JUDGED_AT = {"collapsed-fgsm": 0.1}  # at its own budget, no image is left to disagree about
 

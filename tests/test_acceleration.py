@@ -241,7 +241,7 @@ def test_gpu_batching_pads_starts_in_bfloat16_and_reaches_the_same_verdict(victi
 
 @pytest.mark.parametrize(
     ("rough_from", "expected"),
-    [(math.inf, {1: 1, 2: 2, 4: 4, 10: 10, 20: 0, 28: 20}), (0, {1: 0, 2: 0, 10: 0, 28: 0})],
+    [(math.inf, {1: 1, 2: 2, 4: 4, 10: 10, 20: 0, 28: 20}), (0, {1: 1, 2: 2, 10: 10, 28: 0})],
     ids=["an ordinary model", "a rough model"],
 )
 def test_which_steps_of_a_gradient_search_are_in_bfloat16(

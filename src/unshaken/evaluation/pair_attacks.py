@@ -61,7 +61,9 @@ class _PairTracker(BestPoint):
 def gradient_search(table: PairTable, pairs: Tensor, ascent: Ascent) -> None:
     """Maximise each pair's target logit minus the true one."""
     sizes = ascent.sizes
-    reduced = _may_reduce(table.verifier)
+    # On a rough model, the restarts are also a check on bfloat16.
+    reduced = table.verifier.target_model.in_bfloat16 is not None
+    reduced &= ascent.start == "last" or not table.verifier.is_rough
     for batch, region, tracker in _batches(table, pairs):
         match ascent.start:
             case "last":
@@ -87,7 +89,7 @@ def probe_classes(table: PairTable) -> None:
     weights = table.untried_weights()
     for batch, region, tracker in _batches(table, table.nearest.nonzero().squeeze(1)):
         leads = weights[table.images[batch]].scatter(1, tracker.labels[:, None], -1)
-        models = Ascent("last", 1).models(table.verifier, region, _may_reduce(table.verifier))
+        models = Ascent("last", 1).models(table.verifier, region, reduced=True)
         slope = backprop(models, partial(_weighted_sum, leads))
         tracker.query(ascend(slope, rules.heavy_ball(region, [2.0], 0), region.centre, 1))
 
@@ -99,10 +101,6 @@ def square_search(table: PairTable, pairs: Tensor, queries: int) -> None:
     for batch, region, tracker in _batches(table, pairs):
         tracker.query(table.closest[table.images[batch]])
         square.search(tracker, region, sides)
-
-
-def _may_reduce(verifier: Verifier) -> bool:
-    return verifier.target_model.in_bfloat16 is not None and not verifier.is_rough
 
 
 def _batches(table: PairTable, waiting: Tensor) -> Iterator[tuple[Tensor, Region, _PairTracker]]:

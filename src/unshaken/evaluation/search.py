@@ -24,13 +24,15 @@ GAIN_FACTOR = 2  # a round takes the pairs within this many times the 90th perce
 WIDENING = 1.5  # the slack grows with the roughness, and in the cheap rounds with this power of it
 MAX_ROUGHNESS = 4  # a wider search finds nothing more on the roughest models that we know
 REACH = 1.8  # a class is tried if its margin is below this multiple of its likely fall
+PROBES = 2
 SPARSE_GAIN = 0.05  # if the widest blur gains this much, the search starts again with it
 USELESS_GRADIENT_GAIN = 0.25  # if square search gains this much, the gradients were of no use
 
 # These are per survivor, as AutoAttack's cost is.
-MIN_CLASSES = 1.5  # beyond the likeliest, on average
+MIN_CLASSES = 0.5  # after each probe, on average
 MIN_PASSES = 1.5  # in each round that takes a sample
-ROUGH_PASSES = 5  # in every round, for each unit by which a model is more than rough
+# A rough model gets this many for each unit of roughness more, on pairs within this many slacks.
+ROUGH_PASSES, ROUGH_SLACK = 5, 2.5
 MAX_PASSES = 50  # a round goes beyond this only while it keeps breaking images
 MIN_SURVIVORS = 150  # fewer survivors than this may still get the passes of this many
 
@@ -125,9 +127,11 @@ class Search:
             self._try_more_classes(fewest=0)
         self._begun.append(progress := _Progress(plan, table.surviving[:0]))
         self._advance(progress, self._fewest(plan))
-        if first and table.margins.shape[1] > 2 and self.verifier.surviving.any():
-            probe_classes(table)
-            self._try_more_classes(int(MIN_CLASSES * self._survivors_to_cover()))
+        # The closest classes dominate a probe, so a second one looks at those that remain.
+        for _ in range(min(PROBES, table.margins.shape[1] // 3) if first else 0):
+            if self.verifier.surviving.any():
+                probe_classes(table)
+                self._try_more_classes(int(MIN_CLASSES * self._survivors_to_cover()))
 
     def _try_more_classes(self, fewest: int) -> None:
         """Add the pairs that have come within reach, and let all pairs catch up on past rounds."""
@@ -147,9 +151,11 @@ class Search:
     def _fewest(self, plan: Round) -> int:
         if self.verifier.is_repeat and not plan.is_descent:
             return 0
-        if_rough = ROUGH_PASSES * (self.verifier.roughness - ROUGH)
-        passes = max(MIN_PASSES if plan.sample else 0, if_rough)
-        return max(plan.sample, int(passes * self._survivors_to_cover() / plan.cost))
+        affordable = self._survivors_to_cover() / plan.cost
+        if_rough = ROUGH_PASSES * (self.verifier.roughness - ROUGH) * affordable
+        near = int((self.table.distance < ROUGH_SLACK * self._slack(plan)).sum())
+        usual = max(plan.sample, MIN_PASSES * affordable) if plan.sample else 0
+        return int(max(usual, min(if_rough, near)))
 
     def _advance(self, progress: _Progress, fewest: int) -> None:
         """Attack the closest pairs that the round has not had, for as long as its gain warrants."""
