@@ -1,5 +1,7 @@
 """MNIST at eps 0.3, where single-step training really collapses."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -71,3 +73,15 @@ def test_a_rollback_restores_the_weights_of_the_last_sound_audit(monkeypatch):
     assert same_weights(model, sound)
     assert not any(m.any() for state in trainer.optimiser.state.values() for m in state.values())
     assert (trainer.history[0]["attack_level"], trainer.history[0]["rollbacks"]) == (1, 1)
+
+
+def test_a_rollback_takes_the_collapsed_steps_out_of_the_average(monkeypatch):
+    shortfalls = iter(torch.tensor([0.0, 0.1, 0.9]))
+    monkeypatch.setattr(watchdog, "audit", lambda _: next(shortfalls))
+    method = unshaken.method("fast", watchdog={"every": 2}, averaging={"decay": 0.5})
+    trainer = unshaken.Trainer(tiny_cnn(), method, eps=0.1, batches=50)
+    averages = []
+    for _ in range(5):
+        trainer.step(*patterns(16))
+        averages.append(copy.deepcopy(trainer.model))
+    assert same_weights(averages[4], averages[2]) and not same_weights(averages[3], averages[2])

@@ -3,6 +3,7 @@
 `pytest -m gpu` uses a CUDA GPU. With `--fake-gpu`, it uses the one in fake_gpu.py.
 """
 
+import gc
 from pathlib import Path
 
 import fake_gpu
@@ -15,8 +16,13 @@ from toys import Around, brief_methods, patterns, save_folder, tiny_cnn, untimed
 import unshaken
 from unshaken import attacks, losses
 from unshaken.acceleration.folding import Folded
+from unshaken.data import as_floats
+from unshaken.evaluation.batching import ON_GPU
 from unshaken.methods.parts.guard import Guard, Onset
+from unshaken.runs import RunFolder
 from unshaken.runtime import hardware
+from unshaken.training import batches, checkpoint_writer
+from unshaken.training.checkpoint_writer import CheckpointWriter
 
 pytestmark = pytest.mark.gpu
 DATA, VAL, METHODS = patterns(128, noise=0.3), patterns(8, seed=1), brief_methods()
@@ -238,3 +244,57 @@ def test_the_host_waits_for_a_step_only_after_an_audit(name, reads, train, gpu, 
     )
     train(tiny_cnn(), METHODS[name], patterns(400), batch_size=8, epochs=1)
     assert counts[-1] - counts[-20] == reads  # by then, each kind of step has been checked
+
+
+def test_two_scheduled_weights_are_replayed(train):
+    method = unshaken.method("nuat").adding(
+        {"kind": "cross-entropy", "weight": {"kind": "ramp", "points": {0: 0.1, 1: 1}}}
+    )
+    quick = train(model := tiny_cnn().double(), method)
+    assert quick.acceleration == EVERYTHING_BUT_COMPILATION
+    assert_same_run(quick, train(model, method, accelerate="never"))
+
+
+def test_pixels_are_the_same_floats_on_every_device(gpu):
+    levels = torch.arange(256).byte()
+    assert torch.equal(as_floats(levels.to(gpu)).cpu(), as_floats(levels))
+
+
+def test_data_that_does_not_fit_trains_the_same(train, monkeypatch):
+    resident = train(model := tiny_cnn().double())
+    monkeypatch.setattr(batches, "_room", lambda _: 0)
+    assert_same_run(train(model), resident)
+
+
+@pytest.mark.parametrize(("seconds", "writes"), [(0, 3), (1000, 2)])
+def test_quick_epochs_share_a_write_and_an_error_loses_none(seconds, writes, train, monkeypatch):
+    written, write, begin = [], CheckpointWriter._write, unshaken.Trainer.begin_epoch
+    model = tiny_cnn().double()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoint_writer, "SECONDS_BETWEEN_WRITES", seconds)
+        patch.setattr(CheckpointWriter, "_write", lambda *given: written.append(write(*given)))
+        patch.setattr(
+            unshaken.Trainer,
+            "begin_epoch",
+            lambda self: (stop if self.clock.epoch == 2 else begin)(self),
+        )
+        train(model, out="run")
+    assert len(written) == writes and len(RunFolder("run").history()) == 2
+    assert_same_run(unshaken.resume("run", model=model, data=DATA, val=VAL), train(model))
+    assert_close(unshaken.load("run", model=model).state_dict(), train(model).model.state_dict())
+
+
+def test_no_graph_outlives_its_run(train, real_gpu):
+    train(tiny_cnn())
+    gc.collect()
+    gc.disable()
+    try:
+        train(tiny_cnn())
+        assert not [each for each in gc.get_objects() if type(each) is torch.cuda.CUDAGraph]
+    finally:
+        gc.enable()
+
+
+def test_large_pictures_fill_a_gpu(real_gpu):
+    pictures = torch.rand(2, 3, 224, 224, device="cuda")
+    assert ON_GPU.batch_size(nn.Conv2d(3, 8, 7, 4).cuda(), pictures) >= 256

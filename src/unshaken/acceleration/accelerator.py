@@ -86,8 +86,10 @@ class Accelerator:
         return None
 
     def release(self) -> None:
-        """Unwrap the trainer, which frees the graphs."""
+        """Unwrap the trainer, and free the graphs and the gradients that live in their memory."""
         vars(self.trainer).pop("update", None)
+        self.trainer.optimiser.zero_grad()
+        self.replayer = None  # it refers back to this, so it would wait for the garbage collector
 
     @property
     def in_use(self) -> tuple[str, ...]:

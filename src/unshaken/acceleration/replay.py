@@ -39,8 +39,9 @@ class HostValues:
         if self.scalars is None:
             return read()
         self._reads.append(read)
-        scalar = self.scalars[len(self._reads) - 1]
-        return scalar.fill_(read()) if self.sets_at_once else scalar
+        if self.sets_at_once:  # a tensor of its own, or autograd would see earlier ones change
+            return self.scalars.new_full((), read())
+        return self.scalars[len(self._reads) - 1]
 
     def branch(self, read: Callable[[], T]) -> T:
         self._branches.append((read, taken := read()))

@@ -48,7 +48,8 @@ def block_size(image_shape: tuple[int, ...]) -> int:
 def as_floats(pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return the pixels as a new float tensor in [0, 1]."""
     if pixels.dtype == torch.uint8:
-        return pixels.to(dtype).div_(255)
+        # Given a number, CUDA multiplies by its reciprocal, which rounds otherwise than a CPU.
+        return pixels.to(dtype).div_(torch.full((), 255, dtype=dtype, device=pixels.device))
     return pixels.to(dtype).clamp(0, 1)  # rounding errors pass the range check
 
 

@@ -52,7 +52,7 @@ class Batching:
 # that the later rounds, which have few pairs, still fill its batches.
 # On a CPU, a small network's time goes to the work around its multiplications.
 ON_CPU = Batching(1000, 2**18, 512, False, float32_in_channels_last=True, bfloat16_from=2**19)
-ON_GPU = Batching(10_000, 2**22, 1024, True, float32_in_channels_last=False, bfloat16_from=0)
+ON_GPU = Batching(10_000, 2**26, 1024, True, float32_in_channels_last=False, bfloat16_from=0)
 BY_DEVICE = {"cuda": ON_GPU}
 
 

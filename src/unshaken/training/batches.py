@@ -101,15 +101,20 @@ class Batches:
             for rows in parts:
                 yield (rows := rows.to(device)), self._resident.index_select(0, rows)
             return
-        for rows, pixels in _read_ahead(parts, read):
-            yield rows.to(device), pixels.to(device)
+        pins = device.type == "cuda"  # an upload from pinned memory does not wait for earlier steps
+
+        def fetch(rows: Tensor) -> list[Tensor]:
+            return [t.pin_memory() if pins and t.is_cpu else t for t in (rows, read(rows))]
+
+        for rows, pixels in _read_ahead(parts, fetch):
+            yield rows.to(device, non_blocking=pins), pixels.to(device, non_blocking=pins)
 
 
 def _read_ahead(
-    parts: Iterable[Tensor], read: Callable[[Tensor], Tensor]
-) -> Iterator[tuple[Tensor, Tensor]]:
+    parts: Iterable[Tensor], fetch: Callable[[Tensor], list[Tensor]]
+) -> Iterator[list[Tensor]]:
     with ThreadPoolExecutor(1) as reader:
-        waiting = (reader.submit(lambda rows: (rows, read(rows)), rows) for rows in parts)
+        waiting = (reader.submit(fetch, rows) for rows in parts)
         ahead = deque(job for _, job in zip(range(READ_AHEAD), waiting, strict=False))
         for job in waiting:
             ahead.append(job)

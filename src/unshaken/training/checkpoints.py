@@ -4,6 +4,7 @@ No random state is saved, because each step's and each epoch's follows from the 
 """
 
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,10 @@ from unshaken.errors import InputError
 from unshaken.models.signature import Signature, computes_alike, signature
 from unshaken.runs import RunFolder, files
 from unshaken.runs.folder import PARTS
-from unshaken.runs.history import JOURNAL, HistoryWriter, read_journal
+from unshaken.runs.history import JOURNAL, read_journal
 from unshaken.training.best_epoch import EpochSelector
-from unshaken.training.delivering import Delivery
+from unshaken.training.checkpoint_writer import Checkpoint, CheckpointWriter
+from unshaken.training.delivering import Delivery, WeightsFile
 from unshaken.training.method_choice import saved_method
 from unshaken.training.trainer import Trainer
 from unshaken.user_code import names_code
@@ -32,25 +34,21 @@ class Checkpointer:
     ) -> None:
         self.folder, self.trainer = folder, trainer
         self.selector, self.delivery = selector, delivery
-        self.plan, self._history = delivery.plan, HistoryWriter(folder.path)
+        self.plan, self.writer = delivery.plan, CheckpointWriter(folder)
         self._written: dict[bool, int] = {}
 
-    def save(self, position: dict[str, float], epoch_is_new: bool) -> None:
-        """The state goes last: until it is whole, a resumed run repeats the work since the last."""
+    def save(self, position: dict[str, float], epoch_is_new: bool, at_once: bool) -> None:
         trainer = self.trainer.state_dict()
-        history = trainer.pop("history")  # it has a file of its own, which only grows
+        history = [*trainer.pop("history")]  # it has a file of its own, which only grows
 
-        def write() -> None:
-            if history:
-                self._history.write(history)
-            if epoch_is_new:
-                self._write_weights()
-                self.folder.write_info(self.selector.info(finished=False))
+        def submit() -> None:
             state = {"trainer": trainer, "best": self.selector.state_dict(), **position}
             state |= {"epochs_done": len(history), "signature": self._signature()}
-            files.write_tree(self.folder.state, state)
+            info = self.selector.info(finished=False) if epoch_is_new else None
+            weights = dict(self._changed_weights()) if epoch_is_new else {}
+            self.writer.submit(Checkpoint(history, weights, info, state), at_once)
 
-        self.plan.world.on_leader(write)
+        self.plan.world.on_leader(submit)
 
     def restore(self) -> dict[str, Any] | None:
         """Returns the `position` that was saved, or None if there is no checkpoint."""
@@ -76,7 +74,8 @@ class Checkpointer:
 
     def finish(self) -> None:
         def write() -> None:
-            self._history.write_table(self.trainer.history)
+            self.writer.flush()
+            self.writer.history.write_table(self.trainer.history)
             if learnt := self._part_parameters():
                 files.write_tensors(self.folder.path / PARTS, learnt)
             self.folder.write_info(self.selector.info(finished=True))
@@ -105,13 +104,13 @@ class Checkpointer:
         plan = self.plan
         return signature(plan.model, plan.info.image_shape) if plan.has_own_network else {}
 
-    def _write_weights(self) -> None:
+    def _changed_weights(self) -> Iterator[tuple[Path, WeightsFile]]:
         for live, network in self.selector.networks.items():
             latest, best = network.module.state_dict(), self.selector.best[live]
             temperature, path = self.selector.temperatures[live], self.folder.weights
-            self.delivery.write(path("last", live), latest, temperature)
+            yield path("last", live), self.delivery.file(latest, temperature)
             if best.weights and self._written.get(live) != best.epoch:
-                self.delivery.write(path("best", live), best.weights, best.temperature)
+                yield path("best", live), self.delivery.file(best.weights, best.temperature)
                 self._written[live] = best.epoch
 
 

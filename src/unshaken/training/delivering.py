@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from pathlib import Path
 
 from torch import Tensor, nn
 
@@ -11,11 +10,12 @@ from unshaken.findings import Finding
 from unshaken.models import Provenance, calibration, parameter_type
 from unshaken.models.metadata import WeightsMetadata
 from unshaken.models.signature import signature
-from unshaken.runs import files
 from unshaken.runtime import Runtime, duplicate
 from unshaken.training.plan import Plan
 
 Weights = Mapping[str, Tensor]
+WeightsFile = tuple[dict[str, Tensor], dict[str, str]]
+"""Its tensors and its metadata."""
 
 
 class Delivery:
@@ -28,13 +28,13 @@ class Delivery:
         model = self.plan.info.preprocessing.attach(self._calibrated(weights, temperature))
         return self.plan.provenance.with_findings(found).attach(model)
 
-    def write(self, path: Path, weights: Weights, temperature: float) -> None:
+    def file(self, weights: Weights, temperature: float) -> WeightsFile:
         scaled, left = self._scaled(weights, temperature)
         outputs = self._origin.but(temperature=left)
         if self.plan.has_own_network:
             model = self._calibrated(weights, temperature)
             outputs = outputs.but(signature=signature(model, self.plan.info.image_shape))
-        files.write_tensors(path, scaled, **outputs.as_text())
+        return dict(scaled), outputs.as_text()
 
     def _calibrated(self, weights: Weights, temperature: float) -> nn.Module:
         scaled, left = self._scaled(weights, temperature)

@@ -102,6 +102,7 @@ class Loop:
         try:
             with advising_on_memory(advice), ExitStack() as stack:
                 self._pending = stack.enter_context(deferring_signals(folder is not None))
+                stack.push(self._write_what_is_kept)
                 self._begin(stack)
                 advance = stack.enter_context(self.display.task("Training", clock.progress))
                 while not clock.finished and not self.selector.stopped_early:
@@ -188,7 +189,8 @@ class Loop:
         if (row := self.selector.validate()) is None:
             return
         row["seconds"] = self._seconds
-        self._save(epoch_is_new=True)
+        # A callback may read the folder, and a CPU has no core to spare for writing.
+        self._save(True, at_once=bool(self.callbacks) or self.plan.runtime.device.type == "cpu")
         self.display.say(EPOCH_LINE.format_map(row | {"time": duration(row["seconds"])}))
         self.world.on_leader(lambda: self._announce(row))
         self._stop_if_signalled()
@@ -201,11 +203,21 @@ class Loop:
             latest = self.delivery.model(weights, self.selector.temperatures[False], found)
             callback(Epoch(dict(row), latest, self._path))
 
-    def _save(self, epoch_is_new: bool) -> None:
+    def _save(self, epoch_is_new: bool, at_once: bool = True) -> None:
         if self.checkpoints:
             position = {"progress": self.trainer.clock.progress, "epoch_began": self._epoch_start}
-            self.checkpoints.save(position | {"seconds": self._seconds}, epoch_is_new)
+            self.checkpoints.save(position | {"seconds": self._seconds}, epoch_is_new, at_once)
             self._saved_at = time.monotonic()
+
+    def _write_what_is_kept(self, _: object, error: BaseException | None, __: object) -> None:
+        if self.checkpoints and self._device_is_stuck(error):
+            self.checkpoints.writer.wait()
+        elif self.checkpoints:
+            self.checkpoints.writer.flush()
+
+    def _device_is_stuck(self, error: BaseException | None) -> bool:
+        """Once a process is lost, any work on a GPU queues behind a reduction that never ends."""
+        return isinstance(error, LostContactError) and self.plan.runtime.device.type != "cpu"
 
     def _save_if_due(self) -> None:
         """Save within an epoch if that is due, or stop at a signal. All processes decide alike."""
@@ -239,11 +251,11 @@ class Loop:
 
     def _with_what_was_kept(self, error: Exception) -> TrainingError:
         epochs = len(self.trainer.history)
-        run = self._result(finished=False) if epochs else None
+        run = self._result(finished=False) if epochs and not self._device_is_stuck(error) else None
         if self._path and not isinstance(error, DivergedError):
             kind = LostContactError if isinstance(error, LostContactError) else TrainingError
             return kind(f"{error} The last checkpoint is intact. {self._how_to_continue()}", run)
         where = self._path or "this error's `run`"
-        kept = f"The run up to epoch {epochs} is kept in {where}."
+        kept = f"The run up to epoch {epochs} is kept in {where}." if run else ""
         kind = DivergedError if isinstance(error, DivergedError) else TrainingError
-        return kind(f"{error} {kept if epochs else 'No epoch had finished.'}", run)
+        return kind(f"{error} {kept if epochs else 'No epoch had finished.'}".strip(), run)

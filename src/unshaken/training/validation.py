@@ -1,6 +1,5 @@
 """Attack held-out images after each epoch."""
 
-import math
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -19,12 +18,13 @@ from unshaken.methods.parts import Selection
 from unshaken.models import parameter_type
 from unshaken.models.calibration import fit_temperature
 from unshaken.runtime import Network, isolated
+from unshaken.runtime.memory import activation_bytes
 from unshaken.statistics import nearly_one_class
 from unshaken.threats import Threat
 from unshaken.training.batches import Batch, Batches
 from unshaken.training.plan import Plan
 
-SMALL_BATCH_VALUES = 2**19
+SMALL_BYTES = 2**27  # of activations
 EARLY_STOP_PROBE = Selection(attack="pgd", steps=5)
 
 
@@ -45,12 +45,18 @@ class Validator:
         self.plan, self._batching = plan, batching_on(plan.runtime.device)
         self._batches = partial(Batches, runtime=plan.runtime, dtype=parameter_type(plan.model))
         self._ours = self._batches(plan.validation.select(plan.world.part_of(len(plan.validation))))
-        # Larger batches are quicker on small images. On large ones, they would set the peak memory.
-        small = plan.local_batch_size * math.prod(plan.validation.shape) <= SMALL_BATCH_VALUES
-        self._size = plan.runtime.micro_batch_size or plan.local_batch_size * (2 if small else 1)
-        if self._batching.fixed_shapes and not plan.runtime.micro_batch_size:
-            example = next(self._batches(plan.validation.limited(2)).in_order(2)).images
-            self._size = max(self._size, self._batching.batch_size(network.evaluating, example))
+        self._size = plan.runtime.micro_batch_size or self._batch_size(network)
+
+    def _batch_size(self, network: Network) -> int:
+        """Larger batches are quicker, but validation must not set the run's peak memory."""
+        plan = self.plan
+        example = next(self._batches(plan.validation.limited(2)).in_order(2)).images
+        if self._batching.fixed_shapes:
+            return self._batching.batch_size(network.evaluating, example)
+        with isolated(0, plan.runtime.device):
+            fitting = SMALL_BYTES // max(1, activation_bytes(network.evaluating, example))
+        # The blur keeps about half as much again as a training pass does.
+        return max(2, plan.local_batch_size // 2, min(2 * plan.local_batch_size, fitting))
 
     def __call__(self, network: Network) -> Score:
         return self._score(network, self._ours, self.plan.method.selection, self.plan.world)

@@ -1,6 +1,7 @@
 """Train with a cheap attack for as long as it is nearly as good as a strong one, and no longer."""
 
 from collections.abc import Iterator
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Annotated
 
 import torch
@@ -13,6 +14,7 @@ from unshaken.methods.hooks import Context, Hook, Part, State
 from unshaken.methods.parts.attacks import Pgd
 from unshaken.methods.parts.optimisers import moments
 from unshaken.methods.step import Step
+from unshaken.runtime import Network, fused
 from unshaken.settings import Count, Proportion
 
 if TYPE_CHECKING:
@@ -52,6 +54,7 @@ class _WatchdogHook(Hook):
         self.level = self.rollbacks = 0
         self.shortfall = 0.0  # smoothed over audits
         self.sound_weights: dict[str, Tensor] = {}
+        self.sound_averages: list[dict[str, Tensor]] = []
 
     def after_attack(self, step: Step) -> None:
         if step.clock.branch(self._audit_is_due):
@@ -60,13 +63,14 @@ class _WatchdogHook(Hook):
     def after_step(self, step: Step) -> None:
         if "shortfall" not in step.notes:
             return
-        shortfall, model = step.notes["shortfall"].item(), step.network.module
+        shortfall = step.notes["shortfall"].item()
         self.shortfall = (self.shortfall + shortfall) / 2
         collapsed = shortfall > self.watchdog.collapse and bool(self.sound_weights)
         if collapsed:
             self._roll_back()
         elif shortfall < 0.75 * self.watchdog.collapse or not self.sound_weights:
-            self.sound_weights = {key: value.clone() for key, value in model.state_dict().items()}
+            self.sound_weights = _copy_of(step.network)
+            self.sound_averages = [*map(_copy_of, self.context.averages)]
         if collapsed or self.shortfall > self.watchdog.tolerance:
             self.level, self.shortfall = self.level + 1, 0.0
             self.context.attack = self.attacks[self.level]
@@ -75,7 +79,8 @@ class _WatchdogHook(Hook):
         figures |= {"attack_level": self.level, "rollbacks": self.rollbacks}
 
     def state_dict(self) -> State:
-        return {k: getattr(self, k) for k in ("level", "rollbacks", "shortfall", "sound_weights")}
+        names = "level", "rollbacks", "shortfall", "sound_weights", "sound_averages"
+        return {name: getattr(self, name) for name in names}
 
     def load_state_dict(self, state: State) -> None:
         vars(self).update(state)
@@ -88,10 +93,20 @@ class _WatchdogHook(Hook):
         return warm and can_escalate and clock.step % self.watchdog.every == 0
 
     def _roll_back(self) -> None:
-        self.context.network.module.load_state_dict(self.sound_weights)
+        # An average that has begun since then holds only unsound steps, so it starts again.
+        kept = chain([self.sound_weights], self.sound_averages, repeat(self.sound_weights))
+        for network, weights in zip(
+            (self.context.network, *self.context.averages), kept, strict=False
+        ):
+            network.module.load_state_dict(weights)
         self.rollbacks += 1
         for moment in moments(self.context.optimiser):  # they lead back into the collapse
             moment.zero_()
+
+
+def _copy_of(network: Network) -> dict[str, Tensor]:
+    state = network.module.state_dict()
+    return dict(zip(state, fused.clones([*state.values()]), strict=True))
 
 
 def audit(step: Step) -> Tensor:
