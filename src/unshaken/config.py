@@ -83,6 +83,20 @@ class Config(Settings):
     weights: Weights = None
     mean: InputMean = None
     std: InputDeviation = None
+    fine_tune: Annotated[
+        bool | None,
+        About(
+            "Use the defaults for a pretrained model. By default, its weights decide.",
+            Role.OF_MODEL,
+        ),
+    ] = None
+    teacher: Annotated[
+        str | None,
+        About("A robust model to learn from, in any form that model takes.", Role.PATH),
+    ] = None
+    teacher_weights: Annotated[
+        FilePath | None, About("The weights file of the teacher's network.", Role.PATH)
+    ] = None
     data: Annotated[
         str,
         About(
@@ -107,6 +121,17 @@ class Config(Settings):
         About(
             "A count or share of images to hold out, if the data has no test split.", Role.OF_DATA
         ),
+    ] = None
+    extra: Annotated[
+        str | None,
+        About(
+            "More labelled images, such as generated ones. They are only trained on.",
+            Role.PATH | Role.RESUMABLE | Role.NO_EFFECT,
+        ),
+    ] = None
+    extra_share: Annotated[
+        Annotated[Proportion, Field(gt=0, le=0.99)] | None,
+        About("The share of each batch that the extra images fill. By default it is 0.7."),
     ] = None
     augment: Annotated[
         str | None,
@@ -157,7 +182,7 @@ class Config(Settings):
     ] = "auto"
     accelerate: Annotated[
         Literal["auto", "compile", "never"],
-        About("On a GPU: auto, compile or never.", Role.RESUMABLE | Role.NO_EFFECT),
+        About("auto, never, or on a GPU compile.", Role.RESUMABLE | Role.NO_EFFECT),
     ] = "auto"
     suite: Annotated[
         str, About("For the command's final evaluation.", Role.NO_EFFECT | Role.NO_KEYWORD)

@@ -18,7 +18,6 @@ from unshaken.evaluation.api import evaluate
 from unshaken.evaluation.result import Evaluation
 from unshaken.evaluation.store import VERDICT, save_verdict
 from unshaken.methods import presets
-from unshaken.models.spec import is_pretrained
 from unshaken.progress import Display
 from unshaken.reports import REPORT, report
 from unshaken.runs import RunFolder, files, read_config
@@ -114,7 +113,7 @@ def _merge(file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
         file |= on_this_machine(str(file.get("device", "auto")), str(file.get("precision", "auto")))
         if "parts" in stale and (old := presets.PRESETS.get(str(file.get("method")))):
             stale |= {k for k in Config.about(Role.OF_METHOD) if file.get(k) == getattr(old, k)}
-            if is_pretrained(str(file.get("model")), file.get("weights")):
+            if file.get("fine_tune"):
                 stale.add("lr")  # it was fitted to that method's optimiser
     return {key: value for key, value in file.items() if key not in stale} | dict(flags)
 

@@ -26,6 +26,10 @@ def config(values: Stored) -> Stored:
     if "format" in values and isinstance(values.get("parts"), dict):
         absent = dict.fromkeys(("guard", "fine_tuning_loss", "gpu_activation"))
         values["parts"] = absent | {"calibrate": False} | values["parts"]
+        # Only hub models were fine-tuned, unless they began without weights.
+        hub, _, name = str(values.get("model")).partition(":")
+        trained = bool(values.get("weights")) or not name.endswith(".untrained")
+        values.setdefault("fine_tune", hub in ("timm", "torchvision", "hf") and trained)
     return values
 
 

@@ -1,4 +1,4 @@
-"""On a GPU: fold BatchNorm for attacks, compile if the job is long, and replay whole steps.
+"""Fold BatchNorm for attacks. On a GPU, also compile if the job is long, and replay whole steps.
 
 Each of them wraps `Trainer.update`, is first checked against it, and is dropped if it fails.
 """
@@ -27,7 +27,8 @@ from unshaken.training.batches import Batch
 from unshaken.training.trainer import Trainer
 
 RECORDERS: dict[str, Callable[[], Recorder]] = {"cuda": CudaGraphs}
-"""Only the device types in this table are accelerated."""
+"""Steps are compiled and replayed only on the device types in this table."""
+TRIAL_IMAGES = 4  # enough to check the folding, where nothing is compiled for the batch's shape
 SECONDS_WORTH_COMPILING = 150  # of plain steps: a cold compilation may take a minute
 # In bfloat16, rounding alone moves a deep network's gradients by up to a third of their length.
 TOLERANCES = {"output": 0.1, "input gradient": 0.4, "training output": 0.2, "weight gradient": 0.7}
@@ -50,40 +51,46 @@ class Accelerator:
 
     def prepare(self, batch: Batch, always_compile: bool, seconds: float | None) -> None:
         """Try each speed-up on `batch`, leaving no trace. `seconds` is any time limit left."""
-        trainer, clock = self.trainer, self.trainer.clock
+        trainer, records = self.trainer, self.device.type in RECORDERS
         self._shapes.add(batch.images.shape)
-        if not self._keeps_its_buffers(batch):
-            return self.display.say(
-                "The model replaces its buffers as it runs, so steps are plain."
+        if not records:
+            batch = batch._replace(
+                images=batch.images[:TRIAL_IMAGES], labels=batch.labels[:TRIAL_IMAGES]
             )
-        self._passes(batch)  # the first call chooses kernels
-        start = time.perf_counter()
-        expected = self._passes(batch)
-        expected["output"][0].sum().item()  # waits for the device
-        step_seconds = (time.perf_counter() - start) * trainer.method.passes / 4
-        ways: dict[str, Callable[[], None]] = {
-            "fold BatchNorm in": partial(self._fold, batch.images[:2])
-        }
-        seconds_left = seconds or step_seconds * (clock.total_steps - clock.step)
-        if always_compile or seconds_left > SECONDS_WORTH_COMPILING:
-            ways["compile"] = self._compile
-        for name, way in ways.items():
-            kept = [(network.folded, network.compiler) for network in self.networks]
-            try:
-                way()
-                for what, found in self._passes(batch).items():
-                    check_alike(found, expected[what], f"its {what}", TOLERANCES[what])
-            except Exception as error:  # whatever a model does that these cannot follow
-                for network, settings in zip(self.networks, kept, strict=True):
-                    network.folded, network.compiler = settings
-                self._give_up(name, error)
+        if not self._keeps_its_buffers(batch):
+            return self._say("The model replaces its buffers as it runs, so steps are plain.")
+        expected = self._passes(batch)  # the first call also chooses kernels
+        self._try("fold BatchNorm in", partial(self._fold, batch.images[:2]), batch, expected)
+        if records and (
+            always_compile or (seconds or self._seconds_left(batch)) > SECONDS_WORTH_COMPILING
+        ):
+            self._try("compile", self._compile, batch, expected)
         if reason := self._why_not_record():
-            self.display.say(f"Steps are not replayed from a graph, because {reason}.")
-        else:
+            self._say(f"Steps are not replayed from a graph, because {reason}.")
+        elif records:
             recorder, failed = RECORDERS[self.device.type](), partial(self._give_up, "record")
             self.replayer = Replayer(self._update_with, trainer.tensors, recorder, failed)
         self._on_trial, trainer.update = False, self.update  # type: ignore[method-assign]
         return None
+
+    def _try(
+        self, name: str, way: Callable[[], None], batch: Batch, expected: dict[str, list[Tensor]]
+    ) -> None:
+        kept = [(network.folded, network.compiler) for network in self.networks]
+        try:
+            way()
+            for what, found in self._passes(batch).items():
+                check_alike(found, expected[what], f"its {what}", TOLERANCES[what])
+        except Exception as error:  # whatever a model does that these cannot follow
+            for network, settings in zip(self.networks, kept, strict=True):
+                network.folded, network.compiler = settings
+            self._give_up(name, error)
+
+    def _seconds_left(self, batch: Batch) -> float:
+        clock, start = self.trainer.clock, time.perf_counter()
+        self._passes(batch)["output"][0].sum().item()  # waits for the device
+        step_seconds = (time.perf_counter() - start) * self.trainer.method.passes / 4
+        return step_seconds * (clock.total_steps - clock.step)
 
     def release(self) -> None:
         """Unwrap the trainer, and free the graphs and the gradients that live in their memory."""
@@ -169,6 +176,8 @@ class Accelerator:
 
     def _fold(self, example: Tensor) -> None:
         pairs = foldable(self.trainer.network.module, example)
+        if not pairs and self.device.type not in RECORDERS:  # compiled passes need the frozen copy
+            return
         for network in self.networks:
             dtype = torch.bfloat16 if network.runtime.bfloat16 else None
             network.folded = Folded(network.module, pairs, dtype)
@@ -188,7 +197,12 @@ class Accelerator:
         return None
 
     def _give_up(self, what: str, error: Exception) -> None:
-        self.display.say(f"Cannot {what} this model ({first_line(error)}). Going on without.")
+        self._say(f"Cannot {what} this model ({first_line(error)}). Going on without.")
+
+    def _say(self, text: str) -> None:
+        """A CPU loses little without its one speed-up, so only a GPU's user is told."""
+        if self.device.type in RECORDERS:
+            self.display.say(text)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from unshaken.runtime.isolation import duplicate
 
 Pair = tuple[str, str]
 """A pair names a convolution, and the BatchNorm that alone reads its output."""
+PLAIN, STATELESS = (int, float, str, Tensor, type(None)), ("torch.nn.", "unshaken.")
 
 
 class Folded:
@@ -27,6 +28,9 @@ class Folded:
         shared: dict[int, object] = {id(buffer): buffer for buffer in model.buffers()}
         shared |= {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
         self.module = copy.deepcopy(model, shared).eval()
+        # Our own layers and PyTorch's keep no state in plain attributes.
+        twins = zip(model.modules(), self.module.modules(), strict=True)
+        self._twins = [pair for pair in twins if not type(pair[0]).__module__.startswith(STATELESS)]
         self._layers: list[tuple[Any, Any, Any]] = []
         for names in pairs:
             conv, norm = map(model.get_submodule, names)
@@ -40,6 +44,11 @@ class Folded:
 
     @torch.no_grad()
     def refresh(self) -> None:
+        for layer, twin in self._twins:  # such as a temperature that the model's code anneals
+            plain = (
+                (k, v) for k, v in vars(layer).items() if isinstance(v, PLAIN) and k != "training"
+            )
+            vars(twin).update(plain)
         if not self._layers:
             return
         norms = [norm for _, norm, _ in self._layers]

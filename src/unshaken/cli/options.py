@@ -52,7 +52,11 @@ def with_flags(*kinds: type[Settings], role: Role = Role.NONE) -> Callable[[F], 
                     values, text = list[str] | None, f"{text} Can be repeated."
                 elif field.default and role is Role.NONE:
                     text = f"{text} Default: {field.default}."
-                flag = Option(about.flag or f"--{name.replace('_', '-')}", help=text)
+                dashed = name.replace("_", "-")
+                flag = Option(about.flag or f"--{dashed}", help=text)
+                if field.annotation == bool | None:  # as text, "no" still counts as given
+                    flag = Option(f"--{dashed}/--no-{dashed}", help=text, callback=_as_text)
+                    values = bool | None
                 annotation, default = Annotated[values, flag], False if values is bool else None
                 parameters.append(
                     inspect.Parameter(
@@ -63,6 +67,10 @@ def with_flags(*kinds: type[Settings], role: Role = Role.NONE) -> Callable[[F], 
         return command
 
     return decorate
+
+
+def _as_text(answer: bool | None) -> str | None:
+    return None if answer is None else str(answer)
 
 
 def given(**flags: Any) -> dict[str, Any]:

@@ -39,6 +39,9 @@ def resume(
     run: Annotated[Path, Argument(help="The run folder.")],
     model: Annotated[Text, Option(help="FILE.py:CALLABLE, for a run of your own network.")] = None,
     method: Annotated[Text, Option(help="FILE.py:CALLABLE, for a run of your own method.")] = None,
+    teacher: Annotated[
+        Text, Option(help="FILE.py:CALLABLE, for a run with such a teacher.")
+    ] = None,
     data: Annotated[Text, Option(help="The run's data, if it has moved.")] = None,
     val: Annotated[Text, Option(help="The run's separate validation data, likewise.")] = None,
     trust: o.Trust = False,
@@ -51,5 +54,7 @@ def resume(
     with o.working(context) as display:
         from unshaken import jobs
 
-        given = o.given(**flags, model=model, method=method, data=data, val=val, trust=trust)
+        given = o.given(
+            **flags, model=model, method=method, teacher=teacher, data=data, val=val, trust=trust
+        )
         o.show(jobs.resume_and_evaluate(run, given, display), as_json)

@@ -19,8 +19,8 @@ ROUNDING = 1e-5  # how far outside [0, 1] arithmetic may leave a pixel
 
 def from_arrays(pixels: Any, labels: Any) -> Images:
     """Validate the arrays. The result may share memory with `pixels`, but never writes to it."""
-    numbers, names = read_labels(labels)
-    return _paired(read_pixels(pixels, single=len(numbers) == 1), numbers, names)
+    fields = read_labels(labels)
+    return _paired(read_pixels(pixels, single=len(fields["labels"]) == 1), **fields)
 
 
 def from_blocks(blocks: Iterable[Any], labels: Iterable[Any]) -> Images:
@@ -36,7 +36,7 @@ def from_blocks(blocks: Iterable[Any], labels: Iterable[Any]) -> Images:
         image_buffer.append(pixels)
     if image_buffer is None:
         raise InputError("The data holds no images.")
-    return _paired(image_buffer, *read_labels(np.concatenate(list(labels))))
+    return _paired(image_buffer, **read_labels(np.concatenate(list(labels))))
 
 
 def mixed_images(near: int) -> InputError:
@@ -67,10 +67,10 @@ def read_pixels(array: Any, single: bool = False, offset: int = 0) -> Tensor:
     return pixels
 
 
-def _paired(pixels: Tensor | ImageBuffer, labels: Tensor, names: tuple[str, ...] | None) -> Images:
+def _paired(pixels: Tensor | ImageBuffer, labels: Tensor, **fields: Any) -> Images:
     if len(pixels) != len(labels):
         raise InputError(f"There are {len(pixels)} images but {len(labels)} labels. Pass one each.")
-    return Images(pixels, labels, names)
+    return Images(pixels, labels, **fields)
 
 
 def _channels_come_last(shape: torch.Size, from_torch: bool) -> bool:

@@ -86,6 +86,8 @@ class Images:
     """For a subset, this gives each image's row in `pixels`."""
     index: Tensor | None = None
     """This gives each image's row in the caller's data, if that is not its position here."""
+    soft_labels: Tensor | None = None
+    """A row of probabilities for each image, if it has more than a label. Training fits these."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -93,6 +95,11 @@ class Images:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.pixels.shape[1:])
+
+    @property
+    def classes(self) -> int:
+        soft = 0 if self.soft_labels is None else self.soft_labels.shape[1]
+        return max(len(self.class_names or ()), soft, int(self.labels.max()) + 1)
 
     @property
     def bytes_needed(self) -> int:
@@ -137,7 +144,10 @@ class Images:
     def select(self, rows: Rows) -> "Images":
         """Return a subset without copying any pixels."""
         labels, index = self.labels[rows], self.indices[rows]
-        return replace(self, labels=labels, rows=self.positions[rows], index=index)
+        soft = None if self.soft_labels is None else self.soft_labels[rows]
+        return replace(
+            self, labels=labels, rows=self.positions[rows], index=index, soft_labels=soft
+        )
 
     def limited(self, count: int | None) -> "Images":
         """Return at most `count` of the images, keeping the class proportions."""
@@ -165,6 +175,8 @@ class Images:
         Files count by their bytes, because decoders round differently from release to release.
         """
         digest = hashlib.sha256(repr(self.shape).encode() + self.labels.numpy().tobytes())
+        if self.soft_labels is not None:
+            digest.update(self.soft_labels.numpy().tobytes())
         if hashes := self.file_hashes:
             digest.update(b"".join(hashes))
         for block in () if hashes else self._unresized().blocks():
@@ -193,4 +205,9 @@ class Images:
                 f"Label {highest} (image {int(self.labels.argmax())}) is past the last class: "
                 f"{owner} has {classes} classes, numbered 0 to {classes - 1}. "
                 "Number the labels from 0, or use a model with more outputs."
+            )
+        if self.soft_labels is not None and self.soft_labels.shape[1] > classes:
+            raise InputError(
+                f"The labels are probabilities of {self.soft_labels.shape[1]} classes, and {owner} "
+                f"has {classes}. Use a model with more outputs."
             )

@@ -14,13 +14,22 @@ from unshaken.data.tensors import as_tensor
 from unshaken.errors import InputError, listing
 
 MAX_CLASSES = 100_000
+SUM_TOLERANCE = 0.02  # probabilities are often saved in half precision, or with two decimals
 
 
-def read_labels(array: Any) -> tuple[Tensor, tuple[str, ...] | None]:
-    """Read class numbers (as a row or a column), one-hot rows, or names."""
-    if (words := _words(array)) is None:
-        return _numbers(array), None
-    return numbered(words, set(words))
+def read_labels(array: Any) -> dict[str, Any]:
+    """Read class numbers (as a row or a column), rows of probabilities, or names.
+
+    The result has the fields of `Images` that describe them.
+    """
+    if (words := _words(array)) is not None:
+        return dict(zip(("labels", "class_names"), numbered(words, set(words)), strict=True))
+    values = as_tensor(array, "labels").cpu()
+    if values.ndim != 2 or values.shape[1] < 2:
+        return {"labels": _numbers(values)}
+    rows = _probabilities(values)
+    is_one_hot = ((rows == 0) | (rows == 1)).all()
+    return {"labels": rows.argmax(1), "soft_labels": None if is_one_hot else rows}
 
 
 def numbered(
@@ -50,7 +59,11 @@ def used_names(images: Images) -> list[str]:
 def relabelled(images: Images, numbers: dict[str, int], names: tuple[str, ...] | None) -> Images:
     """Give each class its label from `numbers`, and make `names` the new class names."""
     table = torch.tensor([numbers.get(name, -1) for name in images.class_names or ()])
-    return replace(images, labels=table[images.labels], class_names=names)
+    if (soft := images.soft_labels) is not None:
+        table = torch.nn.functional.pad(table, (0, soft.shape[1] - len(table)), value=-1)
+        moved = soft.new_zeros(len(soft), int(table.max()) + 1)
+        soft = moved.index_add_(1, table[table >= 0], soft[:, table >= 0])
+    return replace(images, labels=table[images.labels], class_names=names, soft_labels=soft)
 
 
 def renumbered(images: Images, names: tuple[str, ...]) -> Images:
@@ -58,15 +71,15 @@ def renumbered(images: Images, names: tuple[str, ...]) -> Images:
     return relabelled(images, {name: number for number, name in enumerate(names)}, names)
 
 
-def numbered_like(images: Images, training: Images, numbered: bool) -> Images:
-    """Relabel validation or test images with the class numbers of the training images."""
+def numbered_like(images: Images, training: Images, numbered: bool, what: str) -> Images:
+    """Relabel other images with the class numbers of the training images."""
     if images.class_names is None or (numbered and training.class_names is None):
         return images
     names = training.class_names or tuple(map(str, range(int(training.labels.max()) + 1)))
     trained = set(used_names(training) or names)
     if new := [repr(name) for name in used_names(images) if name not in trained]:
         raise InputError(
-            f"There are validation or test images of {listing(new)}, but no training images. "
+            f"There are {what} images of {listing(new)}, but no training images. "
             "Spell each class alike in every split, and give it training images."
         )
     return relabelled(images, {name: n for n, name in enumerate(names)}, training.class_names)
@@ -92,16 +105,25 @@ def _word(value: object, row: int) -> str:
     return tidy(word)
 
 
-def _numbers(array: Any) -> Tensor:
-    labels = as_tensor(array, "labels").cpu()
-    if labels.ndim == 2 and labels.shape[1] > 1 and _is_one_hot(labels):
-        labels = labels.byte().argmax(1)
-    elif labels.ndim == 0 or labels.shape[1:] == (1,):
+def _probabilities(values: Tensor) -> Tensor:
+    rows = values.float()
+    bad = ~((rows >= 0).all(1) & ((rows.sum(1) - 1).abs() < SUM_TOLERANCE))
+    if bad.any():
+        raise InputError(
+            f"The labels have shape {tuple(values.shape)}, but row {int(bad.nonzero()[0])} is not "
+            "probabilities that add up to 1. Pass (images, labels), with one class number, name "
+            "or such row per image."
+        )
+    return rows / rows.sum(1, keepdim=True)
+
+
+def _numbers(labels: Tensor) -> Tensor:
+    if labels.ndim == 0 or labels.shape[1:] == (1,):
         labels = labels.reshape(-1)
     if labels.ndim != 1:
         raise InputError(
             f"The labels have shape {tuple(labels.shape)}. Pass (images, labels), with one class "
-            "number, name or one-hot row per image."
+            "number, name or row of probabilities per image."
         )
     values = labels.double()
     bad = ~((values >= 0) & (values < MAX_CLASSES) & (values == values.round()))
@@ -112,7 +134,3 @@ def _numbers(array: Any) -> Tensor:
             f"Use whole numbers from 0, below {MAX_CLASSES:,}."
         )
     return values.long()
-
-
-def _is_one_hot(labels: Tensor) -> bool:
-    return bool(((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all())

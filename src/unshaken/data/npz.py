@@ -15,24 +15,29 @@ from unshaken.data.arrays import from_blocks
 from unshaken.data.images import Images, block_size
 from unshaken.errors import InputError
 
-SUFFIXES = {"train": "_train", "val": "_val", "test": "_test", "all": ""}
+KEYS = [
+    *((split, f"x_{split}", f"y_{split}") for split in ("train", "val", "test")),
+    ("all", "image", "label"),  # as the published sets of generated images have them
+    ("all", "x", "y"),
+]
 
 
 def npz_splits(path: Path) -> dict[str, Callable[[], Images]]:
     with _errors_with_path(path), zipfile.ZipFile(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
-    found = {split: {f"x{end}", f"y{end}"} & set(keys) for split, end in SUFFIXES.items()}
-    if not any(found.values()) or any(len(pair) == 1 for pair in found.values()):
+    found = {split: (x, y) for split, x, y in KEYS if x in keys and y in keys}
+    halves = any((x in keys) != (y in keys) for _, x, y in KEYS if x.startswith("x"))
+    if not found or halves:
         raise InputError(
-            f"{path} holds {', '.join(keys) or 'nothing'}. "
-            "Save it with x_train, y_train, x_test and y_test, or with x and y."
+            f"{path} holds {', '.join(keys) or 'nothing'}. Save it with x_train, y_train, x_test "
+            "and y_test, with x and y, or with image and label."
         )
-    return {split: partial(_read, path, SUFFIXES[split]) for split in found if found[split]}
+    return {split: partial(_read, path, *pair) for split, pair in found.items()}
 
 
-def _read(path: Path, suffix: str) -> Images:
+def _read(path: Path, images: str, labels: str) -> Images:
     with _errors_with_path(path), np.load(path) as arrays:
-        return from_blocks(_blocks(arrays, f"x{suffix}"), [np.atleast_1d(arrays[f"y{suffix}"])])
+        return from_blocks(_blocks(arrays, images), [np.atleast_1d(arrays[labels])])
 
 
 def _blocks(arrays: np.lib.npyio.NpzFile, key: str) -> Iterator[np.ndarray]:

@@ -37,6 +37,7 @@ class Context:
     images: int
     """A table with this many rows has one for each `step.index`."""
     say: Callable[[str], None]
+    teacher: Network | None = None
 
     history: History = field(default_factory=list)
     """The figures of each finished epoch. Under `train`, they include validation."""
@@ -117,6 +118,9 @@ class Part(Settings):
     def passes(self, method: "Method") -> int:
         """The forward and backward passes per image that this part adds to a step."""
         return 0
+
+    def needs_teacher(self) -> bool:
+        return False
 
     def feature_layers(self) -> tuple[str, ...]:
         """The layers whose output this part reads through `step.features`."""

@@ -14,6 +14,7 @@ from unshaken.methods.kinds import one_of
 from unshaken.methods.parts.attacks import TrainingAttack
 from unshaken.methods.parts.averaging import Averaging
 from unshaken.methods.parts.guard import Guard
+from unshaken.methods.parts.mixing import CutMix
 from unshaken.methods.parts.optimisers import Optimiser, Sgd
 from unshaken.methods.parts.perturbation import Perturbation
 from unshaken.methods.parts.schedules import Schedule
@@ -54,6 +55,8 @@ class Method(Settings):
 
     name: str = "custom"
     """What reports call the method."""
+    mixing: CutMix | None = None
+    """Mixes the batch's images and labels, before any other part sees them."""
     attack: AnyAttack | None
     """What makes the adversarial images."""
     loss: Loss
@@ -62,6 +65,8 @@ class Method(Settings):
     """Training attacks get this multiple of eps. Validation and the verdict use eps itself."""
     warmup: Proportion = 0.0
     """The share of the run over which the training budget grows from zero."""
+    teacher_share: Proportion = 0.7
+    """If the run has a teacher, its probabilities replace this share of each label."""
     boundary: BoundaryIterate = "first-wrong"
     """Which of the attack's iterates is an image's boundary example."""
     watchdog: Watchdog | None = None
@@ -144,6 +149,12 @@ class Method(Settings):
     def calibrates(self) -> bool:
         smooths = any(term.smooths_labels() for term in self.loss)
         return smooths if self.calibrate is None else self.calibrate
+
+    def check_teacher(self, teacher: object) -> None:
+        if teacher is None and any(part.needs_teacher() for part in self.parts().values()):
+            raise InputError(
+                f"{self.name!r} learns from a teacher. Give a robust model as teacher."
+            )
 
     @property
     def passes(self) -> int:

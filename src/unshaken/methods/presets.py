@@ -9,6 +9,7 @@ from unshaken.methods.parts import (
     Consistency,
     CrossEntropy,
     Cyclic,
+    Distillation,
     Ensembling,
     Guard,
     Guided,
@@ -218,5 +219,20 @@ _name(
         perturbation=awp.but(size=0.005, objective="training-loss", start=10 / 200),
         schedule=at.schedule,
         epochs=at.epochs,
+    ),
+)
+
+# Zi et al.: Revisiting Adversarial Robustness Distillation
+
+_name(
+    "rslad",
+    "ten attack steps and both losses on a robust teacher's soft labels; needs a teacher",
+    at.but(
+        attack=Pgd(steps=10, start="jitter", objective="teacher"),
+        # 5/6 and 1/6, in code that also takes the mean over CIFAR-10's ten classes.
+        loss=[Distillation(weight=5 / 60), Distillation(view="clean", weight=1 / 60)],
+        optimiser=Sgd(weight_decay=2e-4),
+        schedule=_tenths(215 / 300, 260 / 300, 285 / 300),
+        epochs=300,
     ),
 )

@@ -32,6 +32,7 @@ class Step:
     images: dict[View, Tensor]
     """The clean batch and, once the attack has run, its adversarial and boundary versions."""
     labels: Tensor
+    """Each image's class. If rows of probabilities were given, it is the likeliest one."""
     index: Tensor | None
     """Each image's position in the caller's training data, before any of it was held out."""
     share: Shard
@@ -46,6 +47,34 @@ class Step:
     def __post_init__(self) -> None:
         self.network, self.clock = self.context.network, self.context.clock
         self._passes: dict[View, tuple[Tensor, dict[str, Tensor]]] = {}
+        self.relabel(self.labels)
+
+    def relabel(self, labels: Tensor) -> None:
+        """Take class numbers, or a row of probabilities for each image."""
+        self._given, self.labels = labels, labels if labels.ndim == 1 else labels.argmax(1)
+
+    def label_probabilities(self, classes: int) -> Tensor:
+        dtype = self.images["clean"].dtype
+        if self._given.ndim == 2:
+            return self._given.to(dtype)
+        return (self._given[:, None] == torch.arange(classes, device=self._given.device)).to(dtype)
+
+    @property
+    def targets(self) -> Tensor:
+        """What a cross-entropy fits: the labels as they were given, mixed with any teacher's."""
+        if self.context.teacher is None:
+            return self._given
+        taught = self.teacher_logits.softmax(1)
+        own = self.label_probabilities(taught.shape[1])
+        return own.lerp(taught, self.context.method.teacher_share)
+
+    @cached_property
+    def teacher_logits(self) -> Tensor:
+        """The teacher's logits on the clean images."""
+        if self.context.teacher is None:
+            raise InputError("A part reads the teacher's logits. Give a teacher.")
+        with torch.no_grad():
+            return self.context.teacher.evaluating(self.images["clean"])
 
     def logits(self, view: View) -> Tensor:
         """Train-mode logits with their gradient. Each view is run once, however many terms ask."""
@@ -88,7 +117,7 @@ class Step:
 
     def attack_loss(self, logits: Tensor, _: int = 0) -> Tensor:
         """What an attack maximises unless it says otherwise."""
-        return self.penalised(F.cross_entropy(logits, self.labels), logits)
+        return self.penalised(F.cross_entropy(logits, self.targets), logits)
 
     def penalised(self, loss: Tensor, logits: Tensor) -> Tensor:
         for penalty in self.attack_penalties:

@@ -11,7 +11,7 @@ from unshaken.models.inspection import (
 from unshaken.models.layers import Standardise, Standardised
 from unshaken.models.preprocessing import Preprocessing
 from unshaken.models.provenance import Provenance
-from unshaken.models.spec import OTHER_FORMS, ModelSpec, is_pretrained, portable_name, runs_code
+from unshaken.models.spec import OTHER_FORMS, ModelSpec, portable_name, runs_code
 
 __all__ = [
     "ACTIVATIONS",
@@ -27,7 +27,6 @@ __all__ = [
     "check_trains_on_one",
     "count_classes",
     "digest",
-    "is_pretrained",
     "parameter_type",
     "portable_name",
     "runs_code",

@@ -52,10 +52,6 @@ def in_catalogue(name: str) -> bool:
     return not hubs.names_hub(name) and not runs_code(name)
 
 
-def is_pretrained(name: str, weights: object) -> bool:
-    return hubs.names_hub(name) and (bool(weights) or not name.endswith(hubs.UNTRAINED))
-
-
 def portable_name(name: str) -> str:
     """Return a name for the same model that is valid from any working folder."""
     place, _, rest = name.rpartition(":")
@@ -102,7 +98,7 @@ class ModelSpec:
 
     @property
     def pretrained(self) -> bool:
-        return is_pretrained(self.name, self.weights)
+        return self.from_hub and (bool(self.weights) or not self.name.endswith(hubs.UNTRAINED))
 
     @cached_property
     def preprocessing(self) -> Preprocessing:

@@ -11,6 +11,7 @@ from unshaken.models import ModelSpec, usual_model
 from unshaken.runtime import Runtime, isolated
 from unshaken.studies.study_plan import MeasurementJob, TrainingJob
 from unshaken.training.method_choice import method_of
+from unshaken.training.splits import EXTRA_SHARE
 
 SURVIVING = 0.6  # of the images, on average over an attack
 SUITE_PASSES = {"quick": 20, "standard": 150, "autoattack": 7000}  # per image
@@ -36,8 +37,9 @@ class TimeEstimator:
         val_images = min(val_images, method.selection.images or val_images)
         val_images *= 2 if method.averaging else 1
         images = min(extent.training, config.limit or extent.training)
+        mixed = images / (1 - (config.extra_share or EXTRA_SHARE)) if config.extra else images
         passes = (
-            images * (method.passes + len(method.views))
+            mixed * (method.passes + len(method.views))
             + val_images * SURVIVING * 2 * method.selection.steps
         )
         return SECONDS_OF_OVERHEAD + method.epochs * passes * self._pass_time(run, config.precision)

@@ -138,8 +138,8 @@ class StudyPlan:
 
     def _training(self, keys: Mapping[str, Any], seed: int) -> TrainingJob:
         config = Config(**{"device": self.options.device, **keys, "seed": seed})
-        named, others = config.data, self.options.data
-        data = others.get(named, others.get("*", named))
+        named, replaced = config.data, self.options.data
+        data = replaced.get(named, replaced.get("*", named))
         if data != named:
             self.replaced[named] = data
         extent, fingerprint = self._inspect_data(data)
@@ -154,10 +154,13 @@ class StudyPlan:
             exclude_defaults=True, exclude={*Config.about(Role.NO_EFFECT), "parts"}
         )
         method = method_of(config).model_dump(mode="json")
-        validation = self._inspect_data(config.val)[1] if isinstance(config.val, str) else None
-        files = [self._file_hash(name, nn.Module) for name in (config.model, config.weights)]
+        others = [
+            self._inspect_data(d)[1] for d in (config.val, config.extra) if isinstance(d, str)
+        ]
+        networks = config.model, config.weights, config.teacher, config.teacher_weights
+        files = [self._file_hash(name, nn.Module) for name in networks]
         files.append(self._file_hash(config.method, Method))
-        digest = _hash(__version__, identity, method, fingerprint, validation, files)
+        digest = _hash(__version__, identity, method, fingerprint, others, files)
         words = re.sub(r"[^\w.-]+", "-", f"{Path(named).stem}-{short_name(config.method)}")[
             :60
         ].lstrip(".-")

@@ -21,12 +21,12 @@ from unshaken.runtime.hardware import on_this_machine
 from unshaken.runtime.memory import advising_on_memory
 from unshaken.settings import Role, with_keywords
 from unshaken.training.callbacks import Callback
+from unshaken.training.checkpoints import names_to_repeat
 from unshaken.training.loop import Loop, Run
 from unshaken.training.output_folder import OutputFolder
 from unshaken.training.plan import Objects, Plan
 from unshaken.training.planning import make_plan
 from unshaken.training.summary import summary
-from unshaken.user_code import names_code
 
 
 @with_keywords(Config)
@@ -36,6 +36,8 @@ def train(
     *,
     method: str | Method = "fast",
     val: Any = None,
+    extra: Any = None,
+    teacher: nn.Module | str | PathLike[str] | None = None,
     trust: bool = False,
     distributed: bool | None = None,
     out: str | PathLike[str] | None = None,
@@ -47,10 +49,13 @@ def train(
 
     `model` is an `nn.Module` that takes pixels in [0, 1], or a name. `data` is `(images, labels)`,
     a `Dataset`, a `DataLoader`, a folder, a file or a name. `val` is more such data, or how many
-    training images to hold out. Settings left at None come from the method, the model and the
+    training images to hold out. `extra` is more data that is only trained on, and `teacher` a
+    robust model to learn from. Settings left at None come from the method, the model and the
     data. Nothing is written unless `out` names a folder.
     """
-    names, objects = _names_and_objects(trust, model=model, data=data, val=val, method=method)
+    names, objects = _names_and_objects(
+        trust, model=model, data=data, val=val, extra=extra, teacher=teacher, method=method
+    )
     config = Config(**names, **Config.take(settings))
     output = None if out is None else OutputFolder(Path(out))
     return train_from(config, output, objects, join_world(distributed), progress, callbacks)
@@ -63,6 +68,8 @@ def resume(
     model: nn.Module | str | None = None,
     data: Any = None,
     val: Any = None,
+    extra: Any = None,
+    teacher: nn.Module | str | None = None,
     method: Method | str | None = None,
     trust: bool = False,
     distributed: bool | None = None,
@@ -81,12 +88,16 @@ def resume(
         return _finished(run, model, trust)
     if model is None:
         model = built_in_model(run, config)
-    if method is None and names_code(config.method):
-        raise InputError(
-            f"The method of {run.path} is {config.method}, and resuming a run never runs code that "
-            "it names. Pass the method again: method=... in Python, or --method FILE.py:CALLABLE."
-        )
-    names, objects = _names_and_objects(trust, model=model, data=data, val=val, method=method)
+    named = {"method": method, "teacher": teacher}
+    for key in names_to_repeat(config):
+        if named[key] is None:
+            raise InputError(
+                f"The {key} of {run.path} is {getattr(config, key)}, and resuming a run never runs "
+                f"code that it names. Pass the {key} again: {key}=... in Python, or --{key}."
+            )
+    names, objects = _names_and_objects(
+        trust, model=model, data=data, val=val, extra=extra, teacher=teacher, method=method
+    )
     changes = Config.take(settings)
     if "device" in changes:
         world.device(changes["device"])  # one that is asked for must be there

@@ -114,6 +114,12 @@ class Checkpointer:
                 self._written[live] = best.epoch
 
 
+def names_to_repeat(config: ResolvedConfig) -> list[str]:
+    """The settings beside the model that name code, which a resumed run must be given again."""
+    code = {"method": names_code(config.method), "teacher": models.runs_code(config.teacher or "")}
+    return [key for key in code if code[key]]
+
+
 def how_to_continue(folder: Path, config: ResolvedConfig, world: World) -> str:
     objects = [key for key, value in config if value == FROM_PYTHON]
     needs_method = names_code(config.method) or saved_method(config).user_code()
@@ -122,10 +128,11 @@ def how_to_continue(folder: Path, config: ResolvedConfig, world: World) -> str:
         return f"To continue: unshaken.resume({str(folder)!r}, {again})"
     path = str(folder)
     words = ["unshaken", "resume", f"./{path}" if path.startswith("-") else path]
-    if models.runs_code(config.model):
-        words += ["--model", config.model, *["--trust"] * config.model.endswith(".pt2")]
-    if needs_method:
-        words += ["--method", config.method]
+    again_named = [*["model"] * models.runs_code(config.model), *names_to_repeat(config)]
+    for key in again_named:
+        words += [f"--{key}", getattr(config, key)]
+    if any(getattr(config, key).endswith(".pt2") for key in again_named):
+        words.append("--trust")
     if world.local_size < world.size:
         return f"To continue, start the same job again. On one machine: {shlex.join(words)}"
     if world.size > 1:

@@ -21,6 +21,7 @@ LEAST_BATCHES = 12  # in an epoch, so that a few hundred photos give enough step
 RELATIVE_LR, RELATIVE_LR_WITHOUT_BATCH_NORM = 0.04, 0.01
 SGD_SHARE = 0.1
 HEAD_IMAGES, HEAD_BATCH = 1024, 16
+ABSENT_LOGIT = -20.0  # for the outputs of a kept head that no image has
 
 
 def adapted(method: Method, model: nn.Module, splits: Splits) -> Method:
@@ -64,7 +65,8 @@ def start_head(model: nn.Module, images: Images, runtime: Runtime, dtype: torch.
     )
     if ours > theirs:
         head.weight.copy_(weight)
-        head.bias.copy_(-weight @ centre)
+        absent = labels.bincount(minlength=classes) == 0
+        head.bias.copy_((-weight @ centre).masked_fill(absent, ABSENT_LOGIT))
 
 
 def _learning_rate(method: Method, model: nn.Module) -> float:

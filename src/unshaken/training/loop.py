@@ -1,7 +1,7 @@
 """The training loop: epochs, validation, and when to save."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +23,7 @@ from unshaken.runtime import reseed
 from unshaken.runtime.isolation import seed_for
 from unshaken.runtime.memory import advising_on_memory
 from unshaken.runtime.signals import Pending, deferring_signals
-from unshaken.training.batches import Batches, batch_sizes
+from unshaken.training.batches import Batch, Batches
 from unshaken.training.best_epoch import EpochSelector
 from unshaken.training.callbacks import Callback, Epoch, tensorboard
 from unshaken.training.checkpoints import Checkpointer, how_to_continue
@@ -67,7 +67,14 @@ class Loop:
     ) -> None:
         self.plan, self.world, self.display, self.callbacks = plan, plan.world, display, callbacks
         dtype, batches = parameter_type(plan.model), self._batches_at(0)
-        self.batches = Batches(plan.training, plan.runtime, dtype, plan.config.augment)
+        self.batches = Batches(
+            plan.training,
+            plan.runtime,
+            dtype,
+            plan.config.augment,
+            plan.splits.extra,
+            plan.info.classes,
+        )
         self._copy_from_leader([t for t in plan.model.state_dict().values() if torch.is_tensor(t)])
         self.trainer = Trainer(
             plan.model,
@@ -76,6 +83,7 @@ class Loop:
             norm=plan.threat.norm,
             batches=batches,
             images=plan.index_size,
+            teacher=plan.teacher,
             runtime=plan.runtime,
             world=self.world,
             clock=Countdown(batches, self.world) if plan.config.minutes else None,
@@ -149,12 +157,10 @@ class Loop:
 
     def _accelerate(self, stack: ExitStack) -> None:
         config, runtime, clock = self.plan.config, self.plan.runtime, self.trainer.clock
-        wanted = config.accelerate != "never" and runtime.device.type in RECORDERS
+        wanted = config.accelerate != "never" and runtime.device.type in ("cpu", *RECORDERS)
         if not wanted or runtime.micro_batch_size or clock.finished:
             return
-        batch = next(
-            self.batches.shuffled(config.seed, self.plan.phase(self._epoch_start), self.world)
-        )
+        batch = next(self._batches_of_epoch())
         seconds = config.minutes and 60 * config.minutes - self._seconds
         accelerator = Accelerator(self.trainer, self.display)
         accelerator.prepare(batch, config.accelerate == "compile", seconds)
@@ -163,8 +169,18 @@ class Loop:
         self.world.all_gather(None)  # wait here, without a time limit, until all have compiled
 
     def _batches_at(self, position: float) -> int:
-        size = self.plan.phase(position).batch_size or 1
-        return len(batch_sizes(len(self.plan.training), size))
+        return len(self.plan.order.batch_sizes(self.plan.phase(position).batch_size or 1))
+
+    def _batches_of_epoch(self, skip: int = 0) -> Iterator[Batch]:
+        plan, phase = self.plan, self.plan.phase(self._epoch_start)
+        order = plan.order.of_epoch(
+            plan.config.seed, self.trainer.clock.epoch, phase.batch_size or 1
+        )
+        sizes, wide = (
+            plan.order.batch_sizes(phase.batch_size or 1),
+            self.trainer.context.wide_augmentation,
+        )
+        return self.batches.shuffled(order, sizes, phase, self.world, skip, wide)
 
     def _train_epoch(self, advance: Tick) -> None:
         trainer, clock, seed = self.trainer, self.trainer.clock, self.plan.config.seed
@@ -174,9 +190,7 @@ class Loop:
             clock.rebatch(self._batches_at(clock.progress))
             reseed(seed_for(seed, "epoch", clock.epoch), device)
             trainer.begin_epoch()
-        order, phase = seed_for(seed, "order", clock.epoch), self.plan.phase(self._epoch_start)
-        wide = trainer.context.wide_augmentation
-        for batch in self.batches.shuffled(order, phase, self.world, clock.batch, wide):
+        for batch in self._batches_of_epoch(skip=clock.batch):
             reseed(seed_for(seed, clock.step, rank), device)
             trainer.step(*batch)
             advance(clock.progress)

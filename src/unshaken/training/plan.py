@@ -12,8 +12,9 @@ from unshaken.distributed import World
 from unshaken.methods.method import Method
 from unshaken.models import Provenance, runs_code
 from unshaken.runs import RunInfo
-from unshaken.runtime import Runtime
+from unshaken.runtime import Network, Runtime
 from unshaken.threats import Threat
+from unshaken.training.order import Order
 from unshaken.training.splits import Splits
 
 
@@ -24,6 +25,8 @@ class Objects:
     model: nn.Module | None = None
     data: Any = None
     val: Any = None
+    extra: Any = None
+    teacher: nn.Module | None = None
     method: Method | None = None
     trust: bool = False
     verdict_follows: bool = False
@@ -51,6 +54,7 @@ class Plan:
     provenance: Provenance
     """What the model will have seen, also before this run."""
     home: torch.device
+    teacher: Network | None
 
     @property
     def training(self) -> Images:
@@ -61,9 +65,13 @@ class Plan:
         return self.splits.validation
 
     @property
+    def order(self) -> Order:
+        return Order(len(self.training), len(self.splits.extra or ()), self.config.extra_share or 0)
+
+    @property
     def index_size(self) -> int:
         """A table with this many rows has one for each `step.index`."""
-        return int(self.splits.everything.indices.max()) + 1
+        return int((self.splits.extra or self.splits.everything).indices.max()) + 1
 
     @property
     def has_own_network(self) -> bool:

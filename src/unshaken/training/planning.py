@@ -13,6 +13,7 @@ from unshaken.distributed import World
 from unshaken.errors import InputError
 from unshaken.models import ModelSpec, Preprocessing, Provenance, hubs
 from unshaken.models.class_order import numbered_for_head
+from unshaken.models.pretrained import looks_trained
 from unshaken.progress import Display
 from unshaken.runs import RunFolder, RunInfo
 from unshaken.runs.folder import run_of, versions
@@ -27,7 +28,8 @@ from unshaken.training.method_choice import (
     with_changes,
 )
 from unshaken.training.plan import Objects, Plan
-from unshaken.training.splits import Splits, split
+from unshaken.training.splits import Splits, split, with_extra
+from unshaken.training.teacher import Teacher, open_teacher
 from unshaken.user_code import names_code
 
 # Beside a pass's activations, in a step: the attack's points, bounds and gradients; the weights'
@@ -61,31 +63,41 @@ def make_plan(
     threat.check(images.shape)
     if spec and spec.keeps_head:
         images = numbered_for_head(images, spec, wanted.class_names, device)
+    load = partial(read_files, display=display, world=world)
     splits = split(
         source,
         images,
         config,
         objects.val,
-        partial(read_files, display=display, world=world),
+        load,
         needs_test=objects.verdict_follows and not stored,
         most_validated=method.selection.images,
         resumed=resumed,
     )
+    splits = with_extra(splits, source, config, objects.extra, load, display.say)
     if spec is None:
         config = defaults.with_usual_model(config, images.shape, device, method)
         spec = _spec(config, objects, stored)
     assert spec is not None
     model, example, classes = _checked_model(spec, splits, device)
 
-    if pretrained := models.is_pretrained(config.model or "", config.weights):
+    teacher = open_teacher(
+        config, objects.teacher, objects.trust, splits.everything, example, classes
+    )
+    method.check_teacher(teacher)
+    if (pretrained := config.fine_tune) is None:
+        pretrained = spec.pretrained or looks_trained(model)
+    if pretrained:
         method = with_changes(fine_tuning.adapted(base, model, splits), config, method_is_given)
     hashes = splits.hashes() | {"model": models.digest(model)}
+    hashes |= {"teacher": models.digest(teacher.network.module)} if teacher else {}
     hashes |= method_hashes(config, method, method_is_given)
     info = RunInfo(
         image_shape=images.shape,
         classes=classes,
         class_names=images.class_names,
-        sizes={"train": len(splits.training), "val": len(splits.validation)},
+        sizes={"train": len(splits.training), "val": len(splits.validation)}
+        | ({"extra": len(splits.extra)} if splits.extra else {}),
         hashes=hashes,
         versions=versions(),
         resize=source.resize,
@@ -101,6 +113,8 @@ def make_plan(
         "model": config.model or FROM_PYTHON,
         "activation": spec.usual_activation,
         **spec.scaling.model_dump(exclude={"bgr"}),
+        "fine_tune": pretrained,
+        **(teacher.settings if teacher else {}),
         "data": source.name or FROM_PYTHON,
         "image_size": source.resize and source.resize.size,
         **splits.settings,
@@ -116,9 +130,19 @@ def make_plan(
         "precision": runtime.precision,
     }
     resolved = ResolvedConfig(**dict(config) | chosen)
-    provenance = _provenance(splits, resumed or run_of(config.weights) or spec)
+    provenance = _provenance(splits, resumed or run_of(config.weights) or spec, teacher)
     plan = Plan(
-        resolved, info, method, threat, model, runtime, world, splits, provenance, objects.home
+        resolved,
+        info,
+        method,
+        threat,
+        model,
+        runtime,
+        world,
+        splits,
+        provenance,
+        objects.home,
+        teacher.network if teacher else None,
     )
     _check_sizes(plan, example)
     if pretrained and not stored:
@@ -149,9 +173,7 @@ def _checked_model(
 ) -> tuple[nn.Module, Tensor, int]:
     """The model on the device, two images that it takes, and its number of classes."""
     images = splits.everything
-    model = spec.for_training(
-        images.shape, len(images.class_names or ()) or int(images.labels.max()) + 1
-    )
+    model = spec.for_training(images.shape, images.classes)
     dtype = models.parameter_type(model)
     example = as_floats(splits.training.read(slice(2)), dtype).to(device)
     classes = models.count_classes(model.to(device, dtype), example)
@@ -160,14 +182,17 @@ def _checked_model(
     return model, example, classes
 
 
-def _provenance(splits: Splits, start: RunFolder | ModelSpec) -> Provenance:
+def _provenance(
+    splits: Splits, start: RunFolder | ModelSpec, teacher: Teacher | None
+) -> Provenance:
     earlier = start.provenance() if isinstance(start, RunFolder) else start.provenance
-    seen = splits.training.fingerprints(), splits.validation.fingerprints()
-    return earlier.with_findings(()).having_seen(*seen)
+    earlier = Provenance.joined([earlier, *([teacher.provenance] if teacher else [])])
+    seen = filter(None, (splits.training, splits.validation, splits.extra))
+    return earlier.with_findings(()).having_seen(*(each.fingerprints() for each in seen))
 
 
 def _check_objects_are_given(config: Config, objects: Objects) -> None:
-    for key in "model", "data", "val":
+    for key in "model", "data", "val", "extra", "teacher":
         if getattr(config, key) == FROM_PYTHON and getattr(objects, key) is None:
             raise InputError(f"This run's {key} was a Python object. Pass it again as {key}.")
 
@@ -182,7 +207,7 @@ def _check_sizes(plan: Plan, example: Tensor) -> None:
         if phase.batch_size == 1:
             models.check_trains_on_one(plan.model, images)
         if example.device.type == "cpu":
-            _check_memory(plan, images, min(phase.batch_size or 1, len(plan.training)))
+            _check_memory(plan, images, max(plan.order.batch_sizes(phase.batch_size or 1)))
 
 
 def _check_memory(plan: Plan, example: Tensor, batch_size: int) -> None:

@@ -1,7 +1,7 @@
 """Read a run's data, and part it into images to train on, to choose with, and to keep for later."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from unshaken.runs import RunFolder
 from unshaken.runs.folder import preprocessing_of
 
 TEST_SHARE = 0.1  # held out for the verdict when the data has no test split
+EXTRA_SHARE = 0.7  # of each batch, as in Wang et al. (2023)
 
 Load = Callable[..., Images]
 """Checks the files behind images, and with `keep` keeps them decoded."""
@@ -34,14 +35,21 @@ class Splits:
     rows: dict[str, Tensor]
     """Of each split that is only a part of what was read."""
     settings: dict[str, Any]
-    """How a config names the validation and test images."""
+    """How a config names the validation, test and extra images."""
+    extra: Images | None = None
+    """Their indices go on from those of `everything`."""
 
     def check(self, classes: int) -> None:
-        for images in filter(None, (self.everything, self.validation, self.test)):
+        for images in filter(None, (self.everything, self.validation, self.test, self.extra)):
             images.check_labels(classes)
 
     def hashes(self) -> dict[str, str]:
-        parts = {"data": self.everything, "val": self.validation, "test": self.test}
+        parts = {
+            "data": self.everything,
+            "val": self.validation,
+            "test": self.test,
+            "extra": self.extra,
+        }
         return {name: images.digest() for name, images in parts.items() if images}
 
 
@@ -81,6 +89,35 @@ def split(
     test = everything.select(rows["test"]) if "test" in rows else test
     training = everything.select(rows["train"])
     return Splits(everything, training, pool.select(rows["val"]), test, rows, sizes)
+
+
+def with_extra(
+    splits: Splits,
+    source: Source,
+    config: Config,
+    given: Any,
+    load: Load,
+    say: Callable[[str], None],
+) -> Splits:
+    """Add the extra images, apart from any copy of a validation or test image."""
+    if given is None and config.extra is None:
+        if config.extra_share:
+            raise InputError("extra_share is the share of extra images. Give those as extra.")
+        return splits
+    own = splits.everything
+    other = _resized_like(own, source, open_data(config.extra if given is None else given))
+    extra = _like(own, other.training(), other, "extra")
+    extra = load(extra, keep=config.augment != FROM_FILES).packed()
+    extra = replace(extra, index=extra.indices + own.indices.max() + 1)
+    judged = [each.fingerprints().flatten() for each in (splits.validation, splits.test) if each]
+    leaks = torch.isin(extra.fingerprints(), torch.cat(judged)).any(1)
+    if leaks.all():
+        raise InputError("All of the extra images are validation or test images. Give others.")
+    if leaks.any():
+        say(f"{int(leaks.sum()):,} extra images are left out, as validation or test images too.")
+        extra = extra.select((~leaks).nonzero().squeeze(1))
+    chosen = {"extra": other.name or FROM_PYTHON, "extra_share": config.extra_share or EXTRA_SHARE}
+    return replace(splits, extra=extra, settings=splits.settings | chosen)
 
 
 def usual_validation_size(count: int) -> int:
@@ -124,18 +161,26 @@ def _at_most(count: int | None, images: Images, rows: Tensor) -> Tensor:
     return rows[first_of_each_class(images.labels[rows], count)] if count else rows
 
 
+def _resized_like(training: Images, source: Source, other: Source) -> Source:
+    return preprocessing_of(training.shape, source.resize, None).applied_to(other, None, None)
+
+
+def _like(training: Images, images: Images, origin: Source, what: str) -> Images:
+    if images.shape != training.shape:
+        raise InputError(
+            f"The training images have shape {training.shape}, but the {what} images have "
+            f"{images.shape}. Resize them to one size, or set image_size."
+        )
+    return numbered_like(images, training, origin.numbered, what)
+
+
 def _separate_splits(
     source: Source, everything: Images, config: Config, given: Any, load: Load
 ) -> tuple[Images | None, Images | None, str | None]:
     """The test and validation images that need no holding out, and a name for the latter."""
 
     def beside(images: Images, keep: bool, origin: Source = source) -> Images:
-        if images.shape != everything.shape:
-            raise InputError(
-                f"The training images have shape {everything.shape}, but the validation or test "
-                f"images have {images.shape}. Resize them to one size, or set image_size."
-            )
-        return load(numbered_like(images, everything, origin.numbered), keep=keep)
+        return load(_like(everything, images, origin, "validation or test"), keep=keep)
 
     test, on_test = None, config.select_on == "test"
     if source.has_test_split:
@@ -155,7 +200,7 @@ def _separate_splits(
         raise InputError(
             "val names the training data. Leave it out, or give a number of images to hold out."
         )
-    other = preprocessing_of(everything.shape, source.resize, None).applied_to(other, None, None)
+    other = _resized_like(everything, source, other)
     validation = beside(other.first_of("val", "test", "all", "train"), True, other)
     shared = torch.isin(validation.fingerprints(), test.fingerprints()).any(1).sum() if test else 0
     if shared > len(validation) / 2:

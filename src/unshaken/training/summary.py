@@ -13,11 +13,14 @@ def summary(plan: Plan) -> str:
             config.model,
             config.activation != "relu" and config.activation,
             f"{weights:,} parameters",
+            config.fine_tune and "fine-tuned",
             config.mean and f"mean {_numbers(config.mean)}",
             config.std and f"std {_numbers(config.std)}",
         ],
         "data": [
             f"{config.data}: {info.sizes['train']:,} training images",
+            config.extra
+            and f"{info.sizes['extra']:,} extra ones in {config.extra_share:.0%} of each batch",
             f"{info.sizes['val']:,} {choosers}",
             f"{info.classes} classes",
             info.resize,
@@ -29,6 +32,7 @@ def summary(plan: Plan) -> str:
             f"batch size {config.batch_size}",
             config.phases and f"{len(config.phases)} phases with their own sizes",
             f"{config.parts['optimiser']['kind']} at lr {config.lr:g}",
+            config.teacher and f"taught by {config.teacher}",
             f"seed {config.seed}",
         ],
         "device": [

@@ -29,7 +29,7 @@ class Trainer:
     """Trains `model`, and any parts of your own, in place, one batch at a time.
 
     `batches` is the number of steps in an epoch. `images`, the size of the training set, is needed
-    only by methods that keep a table per image.
+    only by methods that keep a table per image. `teacher` is a robust model with the same classes.
     """
 
     def __init__(
@@ -42,6 +42,7 @@ class Trainer:
         batches: int,
         epochs: int | None = None,
         images: int = 0,
+        teacher: nn.Module | Network | None = None,
         runtime: Runtime | None = None,
         world: World = SINGLE_PROCESS,
         clock: Clock | None = None,
@@ -53,7 +54,10 @@ class Trainer:
         _check_setup(model, method, batches)
         self.world, self.clock = world, clock or Clock(method.epochs, batches)
         self.network = Network(model, runtime or Runtime(next(model.parameters()).device))
-        self.context = Context(method, self.network, self.clock, world, images, say)
+        method.check_teacher(teacher)
+        if isinstance(teacher, nn.Module):
+            teacher = Network(teacher, Runtime(self.network.runtime.device))
+        self.context = Context(method, self.network, self.clock, world, images, say, teacher)
         built = {place: part.build(self.context) for place, part in method.parts().items()}
         self.hooks = {place: hook for place, hook in built.items() if hook is not None}
         owned = {*model.parameters()}
@@ -82,7 +86,10 @@ class Trainer:
         index: Tensor | None = None,
         share: Shard | None = None,
     ) -> Tensor:
-        """Train on a batch with the method's own optimiser and schedule. Returns the loss."""
+        """Train on a batch with the method's own optimiser and schedule. Returns the loss.
+
+        `labels` are class numbers, or a row of probabilities for each image.
+        """
         share = share or SINGLE_PROCESS.shard_of(len(labels))
         step = self.update(images, labels, index, share, self._begin(images, labels, index, share))
         self._lr = self._scheduled_lr()

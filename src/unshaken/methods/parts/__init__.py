@@ -5,20 +5,24 @@ from unshaken.methods.parts.averaging import Averaging
 from unshaken.methods.parts.ensembling import Ensembling
 from unshaken.methods.parts.guard import Guard
 from unshaken.methods.parts.guided import Guided, Hybrid, TwoStep
+from unshaken.methods.parts.mixing import CutMix
 from unshaken.methods.parts.optimisers import Adam, Muon, Sgd
 from unshaken.methods.parts.perturbation import Perturbation
-from unshaken.methods.parts.schedules import Cyclic, Ramp, Stairs
+from unshaken.methods.parts.schedules import Cosine, Cyclic, Ramp, Stairs
 from unshaken.methods.parts.selection import Selection
-from unshaken.methods.parts.terms import Consistency, CrossEntropy, Custom, Mart
+from unshaken.methods.parts.terms import Consistency, CrossEntropy, Custom, Distillation, Mart
 from unshaken.methods.parts.watchdog import Watchdog
 
 __all__ = [
     "Adam",
     "Averaging",
     "Consistency",
+    "Cosine",
     "CrossEntropy",
     "Custom",
+    "CutMix",
     "Cyclic",
+    "Distillation",
     "Ensembling",
     "Guard",
     "Guided",

@@ -46,14 +46,14 @@ class Pgd(TrainingAttack):
     start: Literal["uniform", "corner", "clean", "jitter"] = "uniform"
     noise: NonNegative = 1.0
     """The size of a uniform or corner start."""
-    objective: Literal["cross-entropy", "kl"] = "cross-entropy"
+    objective: Literal["cross-entropy", "kl", "teacher"] = "cross-entropy"
+    """"kl" is the divergence from the clean output, and "teacher" that from the teacher's."""
     mode: Literal["eval", "train"] = "eval"
     """The network's mode during the attack."""
 
     def __call__(self, step: Step) -> Tensor:
         model = step.network.training if self.mode == "train" else step.network.evaluating
-        objective = _kl_to_clean(step, model) if self.objective == "kl" else None
-        sizes = equal_steps(self.steps, self.size)
+        objective, sizes = self._objective(step, model), equal_steps(self.steps, self.size)
         return step.pgd(self._start(step.region), sizes, model, objective)
 
     def gradient_steps(self) -> int:
@@ -66,6 +66,16 @@ class Pgd(TrainingAttack):
         if self.objective == "kl" and self.start == "clean":
             yield "KL has no gradient at the clean image. Start the attack from jitter or noise."
 
+    def needs_teacher(self) -> bool:
+        return self.objective == "teacher"
+
+    def _objective(self, step: Step, model: Model) -> Objective | None:
+        if self.objective == "cross-entropy":
+            return None
+        own = self.objective == "kl"
+        clean = constant(model, step.images["clean"]) if own else step.teacher_logits
+        return lambda logits, _: step.penalised(distance("kl", step, logits, clean), logits)
+
     def _start(self, region: Region) -> Tensor:
         match self.start:
             case "uniform":
@@ -76,11 +86,6 @@ class Pgd(TrainingAttack):
                 return region.centre + 0.001 * torch.randn_like(region.centre)
             case "clean":
                 return region.centre
-
-
-def _kl_to_clean(step: Step, model: Model) -> Objective:
-    clean = constant(model, step.images["clean"])
-    return lambda logits, _: step.penalised(distance("kl", step, logits, clean), logits)
 
 
 class Noisy(TrainingAttack):

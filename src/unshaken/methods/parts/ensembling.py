@@ -51,6 +51,8 @@ class Ensembling(Term):
     def objections(self, method: "Method") -> Iterator[str]:
         if sum(type(term) is type(self) for term in method.loss) > 1:
             yield "two ensembling terms would share their tables. List all views in one term."
+        if method.mixing:
+            yield "ensembling remembers each image's predictions, and CutMix changes the images."
 
     def passes(self, method: "Method") -> int:
         return len({view == "boundary" for view in self.views})

@@ -98,7 +98,7 @@ class Perturbation(Part):
         if self.objective == "training-loss":
             return step.total_loss()
         logits = step.logits("adversarial")
-        losses = F.cross_entropy(logits, step.labels, reduction="none")
+        losses = F.cross_entropy(logits, step.targets, reduction="none")
         if self.objective == "small-losses":
             losses = losses * (losses < (self.below or small_loss(logits.shape[1])))
         return losses.mean()

@@ -1,5 +1,6 @@
 """Values that change over a run. Positions are shares of the run, from 0 to 1."""
 
+import math
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self, SupportsFloat
@@ -9,6 +10,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Discriminator,
+    Field,
     SerializeAsAny,
     Tag,
     model_validator,
@@ -85,6 +87,22 @@ class Ramp(_Piecewise):
     def at(self, clock: Clock) -> float:
         positions, values = zip(*self.points, strict=True)
         return float(np.interp(self.position(clock), positions, values))
+
+
+class Cosine(Curve):
+    """Rises in a line from 0 to 1 at `peak`, then falls along half a cosine."""
+
+    kind: Literal["cosine"] = "cosine"
+    peak: Annotated[Proportion, Field(lt=1)] = 0.0
+    """The share of the run at which the value is highest."""
+    floor: Proportion = 0.0
+    """The value at the end."""
+
+    def at(self, clock: Clock) -> float:
+        if clock.progress < self.peak:
+            return clock.progress / self.peak
+        fallen = (clock.progress - self.peak) / (1 - self.peak)
+        return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * fallen)) / 2
 
 
 class Cyclic(Curve):

@@ -64,7 +64,7 @@ class CrossEntropy(Term):
         return self.smoothing > 0
 
     def __call__(self, step: Step) -> Tensor:
-        loss = F.cross_entropy(step.logits(self.view), step.labels, label_smoothing=self.smoothing)
+        loss = F.cross_entropy(step.logits(self.view), step.targets, label_smoothing=self.smoothing)
         return weight_at(self.weight, step.clock) * loss
 
 
@@ -92,6 +92,25 @@ class Consistency(Term):
         return weight_at(self.weight, step.clock) * gap
 
 
+class Distillation(Term):
+    """The KL divergence from the teacher's output on the clean image."""
+
+    kind: Literal["distillation"] = "distillation"
+    view: View = "adversarial"
+    weight: Weight = 1.0
+    """A number or a schedule."""
+
+    def reads(self, attacked: bool) -> tuple[View, ...]:
+        return (self.view,)
+
+    def needs_teacher(self) -> bool:
+        return True
+
+    def __call__(self, step: Step) -> Tensor:
+        gap = distance("kl", step, step.logits(self.view), step.teacher_logits)
+        return weight_at(self.weight, step.clock) * gap
+
+
 class Mart(Term):
     """MART (Wang et al., 2020): a boosted cross-entropy, and a KL that stresses unsure images."""
 
@@ -108,7 +127,7 @@ class Mart(Term):
         log_not_rival = losses.without(logits, rival).logsumexp(1) - logits.logsumexp(1)
         doubt = 1 - losses.pick(clean.softmax(1), labels)
         consistency = (losses.kl_divergence(logits, clean) * doubt).mean()
-        boosted = F.cross_entropy(logits, labels) - log_not_rival.mean()
+        boosted = F.cross_entropy(logits, step.targets) - log_not_rival.mean()
         return boosted + weight_at(self.weight, step.clock) * consistency
 
 
