@@ -37,7 +37,12 @@ class Bench:
         self.training = load(args.data, "cifar10", "train", args.images)
         self.test = load(args.data, "cifar10", "test", args.images)
         self.held_out = max(10, args.images // 50)
-        self.train = partial(unshaken.train, args.model, self.training, eps=EPS, val=self.held_out)
+
+    def train(self, **options):
+        """With a folder, so that the times include saving."""
+        options = {"eps": EPS, "val": self.held_out} | options
+        with tempfile.TemporaryDirectory() as out:
+            return unshaken.train(self.args.model, self.training, out=out, **options)
 
     def start(self):
         """Ten steps of `fast` in a new process: with an empty compile cache, then a full one."""

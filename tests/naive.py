@@ -17,7 +17,7 @@ BOUNDARY_PAPER = [
 NUAT_PAPER = ["nuat", "nuat-wa", "nuat2", "nuat2-wa", "nuat-hybrid"]
 BASELINES = [
     *("clean", "fgsm", "r-fgsm", "fbf", "n-fgsm", "gat", "gat-wa"),
-    *("trades", "trades-wa", "mart", "at-awp", "trades-awp"),
+    *("trades", "trades-wa", "mart", "at-awp", "trades-awp", "rslad"),
 ]
 METHODS = BOUNDARY_PAPER + NUAT_PAPER + BASELINES
 ce = F.cross_entropy
@@ -47,10 +47,11 @@ def layer_weights(model):
 class Naive:
     """For ten classes. After a step, `adversarial` and `boundary` hold its examples."""
 
-    def __init__(self, name, model, eps, norm, epochs, batches, images):
+    def __init__(self, name, model, eps, norm, epochs, batches, images, teacher=None):
+        self.teacher = teacher
         self.name, self.model, self.eps, self.norm = name, model, eps, norm
         self.epochs, self.batches, self.total, self.t = epochs, batches, epochs * batches, 0
-        decay = 3.5e-3 if name == "mart" else 5e-4
+        decay = {"mart": 3.5e-3, "rslad": 2e-4}.get(name, 5e-4)
         self.sgd = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=decay)
         self.averages = {}
         if name.endswith(("-wa", "hybrid")):
@@ -72,6 +73,8 @@ class Naive:
             loss = self.guided(x, y)
         elif self.name.startswith(("trades", "mart")):
             loss = self.trades_or_mart(x, y)
+        elif self.name == "rslad":
+            loss = self.rslad(x)
         else:
             loss = self.single_step(x, y)
         self.sgd.zero_grad()
@@ -109,6 +112,8 @@ class Naive:
             return cyc(0.2, 15, 15, self.paper_epoch(30))
         if self.name in ("trades", "trades-wa"):
             return drops(0.1, 110, 100, 105)
+        if self.name == "rslad":
+            return drops(0.1, 300, 215, 260, 285)
         if self.name == "mart":
             return drops(0.01, 120, 74, 89, 99)
         if self.name in BOUNDARY_PAPER or self.name.endswith("awp"):
@@ -258,6 +263,15 @@ class Naive:
         self.adversarial = u
         adversarial, clean = model.train()(u), model(x)
         return ce(clean, y) + lam * distance(adversarial, clean)
+
+    def rslad(self, x):
+        model, taught = self.model.eval(), self.teacher.eval()(x).detach()
+        u = x + 0.001 * torch.randn_like(x)
+        for _ in range(10):
+            u = self.clip(self.ascend(model, lambda f: kl(f, taught).sum(), u, self.eps / 4)[0], x)
+        self.adversarial = u
+        adversarial, clean = (kl(model.train()(images), taught).mean() / 10 for images in (u, x))
+        return 5 / 6 * adversarial + 1 / 6 * clean
 
     def trades_or_mart(self, x, y):
         model, mart = self.model.eval(), self.name == "mart"

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from toys import Around, brief_methods, patterns, save_folder, tiny_cnn, untimed
+from toys import Around, brief_methods, patterns, save_folder, teacher_for, tiny_cnn, untimed
 
 import unshaken
 from unshaken import attacks, losses
@@ -33,6 +33,7 @@ EVERYTHING_BUT_COMPILATION = ("folding", "graphs")
 def train(gpu):
     def run(model, method="fast", data=DATA, **options):
         usual = {"eps": 0.05, "epochs": 3, "batch_size": 16, "val": VAL, "device": gpu}
+        usual["teacher"] = teacher_for(method)
         method = unshaken.method(method, selection={"steps": 1})
         return unshaken.train(model, data, method=method, **usual | options)
 
@@ -129,6 +130,7 @@ def test_models_and_data_come_back_where_they_were(train, gpu):
         {"epochs": None, "minutes": 0.05},
         {"phases": [{"start": 0, "image_size": 6, "batch_size": 8}, {"start": 0.5}]},
         {"micro_batch_size": 8, "epochs": 1},
+        {"extra": patterns(90, seed=4), "teacher": tiny_cnn(), "epochs": 1},
     ],
     ids=lambda options: [*options][-1],
 )

@@ -8,7 +8,7 @@ import torch
 from naive import METHODS, Naive, NaiveFast
 from torch import nn
 from torch.testing import assert_close
-from toys import patterns, tiny_cnn
+from toys import patterns, teacher_for, tiny_cnn
 
 import unshaken
 from unshaken.methods.presets import PRESETS
@@ -54,7 +54,8 @@ def test_every_published_preset_has_a_transcription():
 @pytest.mark.parametrize(("name", "norm", "eps"), CASES)
 def test_attack_loss_weights_and_statistics_match(name, norm, eps, monkeypatch):
     model = tiny_cnn().double()
-    naive = Naive(name, copy.deepcopy(model), eps, norm, EPOCHS, BATCHES, IMAGES)
+    teacher = teacher_for(name)
+    naive = Naive(name, copy.deepcopy(model), eps, norm, EPOCHS, BATCHES, IMAGES, teacher)
     real_step, seen = unshaken.Trainer.step, {}
 
     def spy(step):
@@ -74,6 +75,7 @@ def test_attack_loss_weights_and_statistics_match(name, norm, eps, monkeypatch):
         model,
         patterns(IMAGES, noise=0.3),
         val=patterns(10, seed=1),
+        teacher=teacher,
         method=unshaken.method(name).adding(spy),
         eps=eps,
         norm=norm,

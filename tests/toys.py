@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+import unshaken
 from unshaken.methods.presets import PRESETS
 
 
@@ -77,6 +78,14 @@ def save_folder(folder, images, labels, names=None, suffix="png"):
         Image.fromarray(pixels).save(place / f"{number:04}.{suffix}")
 
 
+def teacher_for(method):
+    """A teacher if the method needs one. It leaves the random state alone."""
+    if not any(part.needs_teacher() for part in unshaken.method(method).parts().values()):
+        return None
+    with torch.random.fork_rng(devices=[]):
+        return tiny_cnn(seed=7).double()
+
+
 def brief_methods():
     """Every preset, and a few mixtures. Two steps of an attack or a search show all that ten do."""
     methods = {}
@@ -89,6 +98,8 @@ def brief_methods():
     return methods | {
         "adam": methods["fbf"].but(optimiser={"kind": "adam"}, lr=0.005),
         "muon in a cycle": methods["nuat-wa"].but(optimiser={"kind": "muon"}, lr=0.01),
+        "mixed": methods["nuat-hybrid"].but(mixing={}),
+        "cosine": methods["fgsm"].but(schedule={"kind": "cosine", "peak": 0.1}),
         "warming up": methods["fast"].but(warmup=0.5),
         "often audited": methods["fast"].but(watchdog={"every": 2, "tolerance": 1, "collapse": 1}),
         "escalating": methods["fast"].but(watchdog={"every": 12, "tolerance": 0, "collapse": 0.01}),

@@ -25,12 +25,13 @@ class Folded:
     def __init__(
         self, model: nn.Module, pairs: list[Pair], dtype: torch.dtype | None = None
     ) -> None:
-        shared: dict[int, object] = {id(buffer): buffer for buffer in model.buffers()}
+        shared: dict[int, Tensor] = {id(buffer): buffer for buffer in model.buffers()}
         shared |= {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
         self.module = copy.deepcopy(model, shared).eval()
         # Our own layers and PyTorch's keep no state in plain attributes.
         twins = zip(model.modules(), self.module.modules(), strict=True)
         self._twins = [pair for pair in twins if not type(pair[0]).__module__.startswith(STATELESS)]
+        self._shared = [(p, shared[id(p)]) for p in model.parameters()]
         self._layers: list[tuple[Any, Any, Any]] = []
         for names in pairs:
             conv, norm = map(model.get_submodule, names)
@@ -49,6 +50,9 @@ class Folded:
                 (k, v) for k, v in vars(layer).items() if isinstance(v, PLAIN) and k != "training"
             )
             vars(twin).update(plain)
+        for weight, frozen in self._shared:
+            if frozen.data_ptr() != weight.data_ptr():  # someone has assigned to its data
+                frozen.data = weight.data
         if not self._layers:
             return
         norms = [norm for _, norm, _ in self._layers]
