@@ -22,7 +22,9 @@ EPOCHS, BATCHES, FIRST_STEP = 10, 100, 800
 
 
 def naive_steps(name, model, images, labels):
-    naive = Naive(name, copy.deepcopy(model), 0.1, "linf", EPOCHS, BATCHES, len(labels))
+    naive = Naive(
+        name, copy.deepcopy(model), 0.1, "linf", EPOCHS, BATCHES, len(labels), copy.deepcopy(model)
+    )
     naive.t, naive.clean_losses[FIRST_STEP // BATCHES - 1] = FIRST_STEP, [1e-9]
     return partial(naive.step, images, labels, torch.arange(len(labels)))
 
@@ -30,7 +32,8 @@ def naive_steps(name, model, images, labels):
 def our_steps(name, model, images, labels, precision):
     runtime = Runtime.tuned(model := copy.deepcopy(model), images[:2], precision)
     sizes = {"epochs": EPOCHS, "batches": BATCHES, "images": len(labels)}
-    trainer = unshaken.Trainer(model, name, eps=0.1, runtime=runtime, **sizes)
+    teacher = copy.deepcopy(model) if unshaken.method(name).needs_teacher else None
+    trainer = unshaken.Trainer(model, name, eps=0.1, teacher=teacher, runtime=runtime, **sizes)
     trainer.clock.step = FIRST_STEP
     trainer.history.append({"clean_loss": 1e-9, "net_epochs": 0})
     return partial(trainer.step, runtime.place(images), labels, torch.arange(len(labels)))

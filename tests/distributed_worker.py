@@ -5,7 +5,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
-from toys import patterns, tiny_cnn
+from toys import patterns, teacher_for, tiny_cnn
 
 import unshaken
 from unshaken.methods.presets import PRESETS
@@ -71,6 +71,7 @@ def train(model, method, **options):
         model.double(),
         DATA,
         method=method.but(selection={"steps": 2}),
+        teacher=teacher_for(method),
         **OPTIONS | options,
         callbacks=latest.append,
         progress=False,
@@ -85,6 +86,9 @@ def train_all():
     results = {}
     for name in PRESETS:
         results[name] = train(tiny_cnn(norm=False), unshaken.method(name, watchdog=None))
+    results["extra"] = train(
+        tiny_cnn(norm=False), unshaken.method("fbf"), extra=patterns(50, seed=5)
+    )
     results["own part"] = train(tiny_cnn(norm=False), unshaken.method("fbf").adding(Centres()))
     for name in WITH_BATCH_NORM:
         model = tiny_cnn()

@@ -7,7 +7,7 @@ import pytest
 import torchgen
 import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
-from toys import brief_methods, patterns, tiny_cnn
+from toys import brief_methods, patterns, teacher_for, tiny_cnn
 
 import unshaken
 from unshaken import attacks, losses, models
@@ -51,7 +51,9 @@ def test_cuda_and_apples_gpus_have_a_kernel_for_every_call(has_kernel, victim, m
     options = {"eps": 0.1, "val": (IMAGES, LABELS), "epochs": 1, "batch_size": 4, "progress": False}
     with Calls() as calls:
         for method in brief_methods().values():
-            unshaken.train(tiny_cnn(), (IMAGES, LABELS), method=method, **options)
+            unshaken.train(
+                tiny_cnn(), (IMAGES, LABELS), method=method, teacher=teacher_for(method), **options
+            )
         unshaken.train("resnet18-x0.1", (IMAGES, LABELS), augment="crop-flip", **options)
         for norm, eps in ("linf", 0.1), ("l2", 1.0):
             brief = [

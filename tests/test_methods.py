@@ -1,12 +1,13 @@
 """What holds for every method, and how parts combine."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from toys import PassCounter, patterns, tiny_cnn
+from toys import PassCounter, patterns, teacher_for, tiny_cnn
 
 import unshaken
 from unshaken import InputError, Trainer, parts
@@ -24,7 +25,7 @@ PASSES = {
     ("nuat2", "nuat2-wa"): (5, 4),
     ("at",): (11, 11),
     ("at-te",): (12, 11),
-    ("at-awp", "mart"): (12, 12),
+    ("at-awp", "mart", "rslad"): (12, 12),
     ("at-te-cs", "at-te-xe-c", "trades", "trades-wa"): (13, 12),
     ("at-te-bs",): (14, 12),
     ("trades-awp",): (15, 14),
@@ -43,6 +44,7 @@ def at_step(step, epochs, batches=1):
 
 
 def late_trainer(model, method, **options):
+    options["teacher"] = teacher_for(method)
     trainer = Trainer(model, method, eps=0.1, epochs=10, batches=2, images=16, **options)
     trainer.clock.step = 17
     return trainer
@@ -97,7 +99,8 @@ def fashion():
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_five_epochs_on_1500_images_learn(name, fashion):
-    run = unshaken.train("small-cnn", fashion, method=name, eps=0.05, epochs=5, progress=False)
+    train = partial(unshaken.train, "small-cnn", fashion, eps=0.05, epochs=5, progress=False)
+    run = train(method=name, teacher=teacher_for(name) and train().model)
     best = run.history[run.best_epoch - 1]
     assert best["val_clean_accuracy"] > 0.55
     assert best["val_robust_accuracy"] > (0.2 if name == "clean" else 0.45)

@@ -54,7 +54,7 @@ def test_every_published_preset_has_a_transcription():
 @pytest.mark.parametrize(("name", "norm", "eps"), CASES)
 def test_attack_loss_weights_and_statistics_match(name, norm, eps, monkeypatch):
     model = tiny_cnn().double()
-    teacher = teacher_for(name)
+    teacher = teacher_for(name) and teacher_for(name).double()
     naive = Naive(name, copy.deepcopy(model), eps, norm, EPOCHS, BATCHES, IMAGES, teacher)
     real_step, seen = unshaken.Trainer.step, {}
 

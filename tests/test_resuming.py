@@ -13,7 +13,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.testing import assert_close
-from toys import Around, patterns, same_weights, tiny_cnn, untimed
+from toys import Around, patterns, same_weights, teacher_for, tiny_cnn, untimed
 
 import unshaken
 from unshaken import InputError, Interrupted, TrainingError
@@ -61,13 +61,14 @@ def weight_files(folder):
 
 @pytest.mark.parametrize("method", PRESETS)
 def test_every_method_resumes_within_an_epoch_to_the_same_bits(method, monkeypatch):
-    whole = train(method=method, out="whole")
+    options = {"method": method, "teacher": (teacher := teacher_for(method))}
+    whole, again = train(**options, out="whole"), "teacher=..., " * bool(teacher)
     before_steps(monkeypatch, [1, 9], terminate)
-    with pytest.raises(Interrupted, match=r"unshaken.resume\('broken', model=..., data=...\)"):
-        train(method=method, out="broken")
+    with pytest.raises(Interrupted, match=rf"resume\('broken', model=..., {again}data=...\)"):
+        train(**options, out="broken")
     with pytest.raises(Interrupted):
-        unshaken.resume("broken", model=network(), data=DATA)
-    assert untimed(train(method=method, out="broken").history) == untimed(whole.history)
+        unshaken.resume("broken", model=network(), data=DATA, teacher=teacher)
+    assert untimed(train(**options, out="broken").history) == untimed(whole.history)
     assert weight_files("broken") == weight_files("whole")
 
 

@@ -80,10 +80,10 @@ def save_folder(folder, images, labels, names=None, suffix="png"):
 
 def teacher_for(method):
     """A teacher if the method needs one. It leaves the random state alone."""
-    if not any(part.needs_teacher() for part in unshaken.method(method).parts().values()):
+    if not unshaken.method(method).needs_teacher:
         return None
     with torch.random.fork_rng(devices=[]):
-        return tiny_cnn(seed=7).double()
+        return tiny_cnn(seed=7)
 
 
 def brief_methods():

@@ -150,8 +150,12 @@ class Method(Settings):
         smooths = any(term.smooths_labels() for term in self.loss)
         return smooths if self.calibrate is None else self.calibrate
 
+    @property
+    def needs_teacher(self) -> bool:
+        return any(part.needs_teacher() for part in self.parts().values())
+
     def check_teacher(self, teacher: object) -> None:
-        if teacher is None and any(part.needs_teacher() for part in self.parts().values()):
+        if teacher is None and self.needs_teacher:
             raise InputError(
                 f"{self.name!r} learns from a teacher. Give a robust model as teacher."
             )
