@@ -336,3 +336,27 @@ def test_a_compiler_that_is_missing_is_reported(accelerators, monkeypatch, capsy
     options = {"eps": 0.1, "epochs": 1, "val": VAL, "accelerate": "compile"}
     assert "compilation" not in unshaken.train(tiny_cnn(), DATA, **options).acceleration
     assert capsys.readouterr().err.count("Cannot compile") == 1
+
+
+class Annealed(nn.Module):
+    """Its own code changes a number, and replaces a weight's data, as it trains."""
+
+    def __init__(self):
+        super().__init__()
+        self.network, self.contrast = tiny_cnn(), 1.0
+
+    def forward(self, x):
+        if self.training:
+            self.contrast *= -0.99
+            self.network[-1].weight.data = self.network[-1].weight.data.clamp(-0.05, 0.05)
+        return self.network(self.contrast * x)
+
+
+@pytest.mark.parametrize("network", [tiny_cnn, Annealed])
+def test_a_cpu_folds_batch_norm_for_attacks_and_trains_the_same(network):
+    model, options = network().double(), {"eps": 0.1, "epochs": 2, "method": "at", "val": VAL}
+    folded, plain = (
+        unshaken.train(model, DATA, accelerate=a, **options) for a in ("auto", "never")
+    )
+    assert (folded.acceleration, plain.acceleration) == (("folding",), ())
+    assert_close(folded.model.state_dict(), plain.model.state_dict())

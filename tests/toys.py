@@ -100,7 +100,7 @@ def brief_methods():
         "muon in a cycle": methods["nuat-wa"].but(optimiser={"kind": "muon"}, lr=0.01),
         "mixed": methods["nuat-hybrid"].but(mixing={}),
         "cosine": methods["fgsm"].but(schedule={"kind": "cosine", "peak": 0.1}),
-        "warming up": methods["fast"].but(warmup=0.5),
+        "warming up": methods["fast"].but(clean_start=0.25, warmup=0.75),
         "often audited": methods["fast"].but(watchdog={"every": 2, "tolerance": 1, "collapse": 1}),
         "escalating": methods["fast"].but(watchdog={"every": 12, "tolerance": 0, "collapse": 0.01}),
         "alarmed": methods["nuat-hybrid"].but(attack={"bar": (2, 2)}),

@@ -25,7 +25,7 @@ ClassOrder = Literal["number-order", "text-order"]
 # Settings that several commands share.
 Activation = Annotated[
     str | None,
-    About("Of a named network: relu (the usual one), silu, gelu and others.", Role.OF_MODEL),
+    About("Of a named network: relu, silu, gelu and others.", Role.OF_MODEL),
 ]
 Weights = Annotated[
     FilePath | None, About("A safetensors file or a PyTorch checkpoint.", Role.PATH)
@@ -75,7 +75,7 @@ class Config(Settings):
     model: Annotated[
         str | None,
         About(
-            "See `unshaken list models`. By default it is small-cnn, or a ResNet-18 on a GPU.",
+            "See `unshaken list models`. By default it fits the device, data and run's length.",
             Role.PATH,
         ),
     ] = None

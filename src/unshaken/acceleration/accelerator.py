@@ -5,7 +5,7 @@ Each of them wraps `Trainer.update`, is first checked against it, and is dropped
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import torch
@@ -28,7 +28,6 @@ from unshaken.training.trainer import Trainer
 
 RECORDERS: dict[str, Callable[[], Recorder]] = {"cuda": CudaGraphs}
 """Steps are compiled and replayed only on the device types in this table."""
-TRIAL_IMAGES = 4  # enough to check the folding, where nothing is compiled for the batch's shape
 SECONDS_WORTH_COMPILING = 150  # of plain steps: a cold compilation may take a minute
 # In bfloat16, rounding alone moves a deep network's gradients by up to a third of their length.
 TOLERANCES = {"output": 0.1, "input gradient": 0.4, "training output": 0.2, "weight gradient": 0.7}
@@ -51,27 +50,27 @@ class Accelerator:
 
     def prepare(self, batch: Batch, always_compile: bool, seconds: float | None) -> None:
         """Try each speed-up on `batch`, leaving no trace. `seconds` is any time limit left."""
-        trainer, records = self.trainer, self.device.type in RECORDERS
         self._shapes.add(batch.images.shape)
-        if not records:
-            batch = batch._replace(
-                images=batch.images[:TRIAL_IMAGES], labels=batch.labels[:TRIAL_IMAGES]
-            )
         if not self._keeps_its_buffers(batch):
-            return self._say("The model replaces its buffers as it runs, so steps are plain.")
+            self._say("The model replaces its buffers as it runs, so steps are plain.")
+            return
+        if self.device.type in RECORDERS:
+            self._try_all(batch, always_compile, seconds)
+        else:
+            with suppress(Exception), isolated(0, self.device):  # copying runs the model's code
+                self._fold(batch.images[:2])  # which checks itself, on a copy
+        self._on_trial, self.trainer.update = False, self.update  # type: ignore[method-assign]
+
+    def _try_all(self, batch: Batch, always_compile: bool, seconds: float | None) -> None:
         expected = self._passes(batch)  # the first call also chooses kernels
         self._try("fold BatchNorm in", partial(self._fold, batch.images[:2]), batch, expected)
-        if records and (
-            always_compile or (seconds or self._seconds_left(batch)) > SECONDS_WORTH_COMPILING
-        ):
+        if always_compile or (seconds or self._seconds_left(batch)) > SECONDS_WORTH_COMPILING:
             self._try("compile", self._compile, batch, expected)
         if reason := self._why_not_record():
             self._say(f"Steps are not replayed from a graph, because {reason}.")
-        elif records:
+        else:
             recorder, failed = RECORDERS[self.device.type](), partial(self._give_up, "record")
-            self.replayer = Replayer(self._update_with, trainer.tensors, recorder, failed)
-        self._on_trial, trainer.update = False, self.update  # type: ignore[method-assign]
-        return None
+            self.replayer = Replayer(self._update_with, self.trainer.tensors, recorder, failed)
 
     def _try(
         self, name: str, way: Callable[[], None], batch: Batch, expected: dict[str, list[Tensor]]

@@ -63,8 +63,10 @@ class Method(Settings):
     """The terms whose sum is minimised."""
     overshoot: Positive = 1.0
     """Training attacks get this multiple of eps. Validation and the verdict use eps itself."""
+    clean_start: Annotated[Proportion, Field(lt=1)] = 0.0
+    """The share of the run before the attack begins. Until then, every view is the clean image."""
     warmup: Proportion = 0.0
-    """The share of the run over which the training budget grows from zero."""
+    """The share of the run by which the training budget has grown from zero to its full size."""
     teacher_share: Proportion = 0.7
     """If the run has a teacher, its probabilities replace this share of each label."""
     boundary: BoundaryIterate = "first-wrong"
@@ -149,6 +151,13 @@ class Method(Settings):
     def calibrates(self) -> bool:
         smooths = any(term.smooths_labels() for term in self.loss)
         return smooths if self.calibrate is None else self.calibrate
+
+    def budget_share(self, progress: float) -> float:
+        """How much of the training budget the attack has at this share of the run."""
+        if progress < self.clean_start:
+            return 0.0
+        rise = self.warmup - self.clean_start
+        return (progress - self.clean_start) / rise if progress < self.warmup else 1.0
 
     @property
     def needs_teacher(self) -> bool:

@@ -136,6 +136,8 @@ class Step:
         return pgd(watched, objective or self.attack_loss, self.region, start, sizes)
 
     def _pass(self, view: View) -> tuple[Tensor, dict[str, Tensor]]:
+        if view != "clean" and self.images.get(view) is self.images["clean"]:
+            return self._pass("clean")
         if view not in self._passes:
             if view not in self.images:
                 raise InputError(

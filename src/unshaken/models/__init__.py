@@ -1,6 +1,6 @@
 """Build or load models, by name or from files, as modules that take pixels in [0, 1]."""
 
-from unshaken.models.catalogue import ACTIVATIONS, ARCHITECTURES, build, usual_model
+from unshaken.models.catalogue import ACTIVATIONS, ARCHITECTURES, build
 from unshaken.models.inspection import (
     check_attackable,
     check_trains_on_one,
@@ -30,5 +30,4 @@ __all__ = [
     "parameter_type",
     "portable_name",
     "runs_code",
-    "usual_model",
 ]

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import nn
 
 from unshaken.errors import InputError, choose
@@ -14,7 +13,8 @@ from unshaken.models.layers import Shape
 Builder = Callable[..., nn.Module]
 """A builder takes the image shape, the class count and, for most networks, a width multiplier."""
 
-MAX_DEPTH, MAX_WIDEN = 124, 32
+MAX_DEPTH, MAX_WIDEN, MAX_QUICK_WIDTH = 124, 32, 512
+QUICK = "quick-resnet-"
 
 
 def _torchvision(name: str, shape: Shape, classes: int) -> nn.Module:
@@ -34,8 +34,15 @@ def _wide_resnet(depth: int, widen: int, nuat: bool = False) -> Builder:
     return partial(residual.wide_resnet, depth=depth, widen=widen, nuat=nuat)
 
 
+def _quick_resnet(width: int) -> Builder:
+    if not 2 <= width <= MAX_QUICK_WIDTH:
+        raise InputError(f"In quick-resnet-WIDTH, the width runs from 2 to {MAX_QUICK_WIDTH}.")
+    return partial(residual.quick_resnet, width=width)
+
+
 ARCHITECTURES: dict[str, tuple[Builder, str]] = {
-    "small-cnn": (plain.small_cnn, "a few strided convolutions; the default on a CPU"),
+    "small-cnn": (plain.small_cnn, "a few strided convolutions, for runs of seconds"),
+    "quick-resnet-32": (_quick_resnet(32), "for runs of minutes; any quick-resnet-WIDTH works"),
     "m-lenet": (plain.m_lenet, "the NuAT paper's MNIST network"),
     "bb-mnist": (plain.bb_mnist, "a source of transfer attacks on MNIST"),
     "vgg11": (plain.vgg11, "VGG11 with BatchNorm, for small images"),
@@ -70,7 +77,11 @@ def can_narrow(name: str) -> bool:
     return name.startswith(("m-lenet", "bb-mnist", "vgg11", "resnet18", "preact-", "wrn-"))
 
 
-def build(name: str, shape: Shape, classes: int, activation: str = "relu") -> nn.Module:
+def usual_activation(name: str) -> str:
+    return "silu" if name.startswith(QUICK) else "relu"
+
+
+def build(name: str, shape: Shape, classes: int, activation: str | None = None) -> nn.Module:
     """Build a newly initialised network for images of this shape."""
     narrow = re.fullmatch(r"(.+)-x(0\.\d+)", name)
     name, share = (
@@ -78,17 +89,13 @@ def build(name: str, shape: Shape, classes: int, activation: str = "relu") -> nn
     )
     if wide := re.fullmatch(r"wrn-(\d+)-(\d+)(-nuat)?", name):
         builder = _wide_resnet(int(wide[1]), int(wide[2]), nuat=bool(wide[3]))
+    elif quick := re.fullmatch(rf"{QUICK}(\d+)", name):
+        builder = _quick_resnet(int(quick[1]))
     else:
         builder, _ = choose("model", name, ARCHITECTURES)
-    replacement = choose("activation", activation, ACTIVATIONS)
+    replacement = choose("activation", activation or usual_activation(name), ACTIVATIONS)
     network = builder(tuple(shape), classes, *share)
     for path, layer in list(network.named_modules()):
         if isinstance(layer, nn.ReLU):
             network.set_submodule(path, replacement())
     return network
-
-
-def usual_model(shape: Shape, device: torch.device) -> str:
-    if device.type == "cpu":
-        return "small-cnn"
-    return "imagenet-resnet18" if shape[0] == 3 and max(shape[1:]) > 64 else "resnet18"

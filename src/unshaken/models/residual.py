@@ -1,5 +1,6 @@
-"""Residual networks for small images, with the variants that the NuAT paper's code trains."""
+"""Residual networks: our quick family, the usual ones, and the variants in NuAT's code."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -64,6 +65,22 @@ def _network(
         parts[f"group{number}"] = nn.Sequential(first, *rest)
         inputs = width
     return nn.Sequential(parts | {"head": nn.Sequential(*head)})
+
+
+def quick_resnet(shape: Shape, classes: int, *, width: int) -> nn.Module:
+    """Spend the arithmetic on small feature maps, where a short run gains most from it."""
+    stride = 4 if max(shape[1:]) > 96 else 2
+    stem = nn.Conv2d(shape[0], width, 4, stride, (4 - stride) // 2, bias=False)
+    parts = OrderedDict[str, nn.Module](stem=nn.Sequential(stem, nn.BatchNorm2d(width), nn.ReLU()))
+    inputs, side = width, max(shape[1:]) // stride
+    while len(parts) < 3 or side > 7:
+        outputs, side = min(2 * inputs, 8 * width), math.ceil(side / 2)
+        block = Block(outputs, outputs, stride=1)
+        nn.init.zeros_(block.body[-1].get_parameter("weight"))  # it starts as the identity
+        group = nn.Sequential(*conv_norm(inputs, outputs, stride=2), nn.ReLU(), block)
+        parts[f"group{len(parts)}"], inputs = group, outputs
+    head = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * inputs, classes))
+    return nn.Sequential(parts | {"head": head})
 
 
 def resnet18(shape: Shape, classes: int, share: float = 1, nuat: bool = False) -> nn.Module:

@@ -125,7 +125,7 @@ class ModelSpec:
     def usual_activation(self) -> str | None:
         if not self.from_catalogue:
             return None
-        return self.activation or self._metadata.activation or "relu"
+        return self.activation or self._metadata.activation or catalogue.usual_activation(self.name)
 
     @cached_property
     def scaling(self) -> Scaling:

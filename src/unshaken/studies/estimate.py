@@ -1,16 +1,16 @@
 """Estimate how long a study will take on this machine."""
 
-import time
 from functools import cache
 
 import torch
 
 from unshaken.attacks import Attack
 from unshaken.data import Resize
-from unshaken.models import ModelSpec, usual_model
-from unshaken.runtime import Runtime, isolated
+from unshaken.models import ModelSpec
+from unshaken.runtime import isolated
 from unshaken.studies.study_plan import MeasurementJob, TrainingJob
 from unshaken.training.method_choice import method_of
+from unshaken.training.sizing import Job, pass_seconds, usual_model
 from unshaken.training.splits import EXTRA_SHARE
 
 SURVIVING = 0.6  # of the images, on average over an attack
@@ -62,23 +62,12 @@ class TimeEstimator:
     def _pass_time(self, run: TrainingJob, precision: str) -> float:
         config, (channels, *sides) = run.config, run.extent.shape
         shape = (channels, *(Resize(size=config.image_size).sides if config.image_size else sides))
-        model = config.model or usual_model(shape, self._device)
+        job = Job(shape, run.extent.classes, *[config.limit or run.extent.training] * 2)
+        model = config.model or usual_model(job, config, method_of(config), self._device)
         return self._per_pass(model, shape, run.extent.classes, precision)
 
     def _time(self, name: str, shape: tuple[int, ...], classes: int, precision: str) -> float:
         with isolated(0, self._device):
-            spec = ModelSpec(name)
-            if resize := spec.preprocessing.resize:
+            if resize := ModelSpec(name).preprocessing.resize:
                 shape = (resize.channels or 3, *resize.sides)
-            model = spec.for_training(shape, classes).to(self._device).eval()
-            images = torch.rand(2, *shape, device=self._device)
-            runtime = Runtime.tuned(model, images, precision)
-            while True:  # grow the batch until it has a usual size, or is slow enough to time
-                batch, seconds = runtime.place(images).requires_grad_(), []
-                for _ in range(2):
-                    start = time.perf_counter()
-                    torch.autograd.grad(runtime.forward(model, batch).sum(), batch)[0].sum().item()
-                    seconds.append(time.perf_counter() - start)
-                if len(images) >= 128 or min(seconds) > 0.05:
-                    return min(seconds) / len(images) / 2
-                images = images.repeat(4, 1, 1, 1)
+        return pass_seconds(name, shape, classes, self._device, precision)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -122,6 +123,8 @@ def train_from(
     device, stored = world.device(config.device), None
     if output and output.resuming and RunFolder(output.path).state.exists():
         stored = RunFolder(output.path)
+    if output and config.minutes and config.model is None and objects.model is None:
+        config = world.on_leader(partial(output.with_earlier_choice, config))
     with isolated(config.seed, device), reusing_memory(), ExitStack() as stack:
         with advising_on_memory("Lower image_size, or use a smaller model."):
             plan = _checked_across_processes(

@@ -9,11 +9,14 @@ from unshaken.config import Config
 from unshaken.data import Images, Source
 from unshaken.data.augment import AUGMENTATIONS, FROM_FILES, usual_augmentation
 from unshaken.data.mirroring import mirroring_is_safe
+from unshaken.distributed import World
 from unshaken.errors import InputError, choose
 from unshaken.methods.method import Method
 from unshaken.models.spec import in_catalogue
 from unshaken.runs import RunFolder, is_run
 from unshaken.runs.loading import built_in_model
+from unshaken.training import sizing
+from unshaken.training.splits import Splits
 from unshaken.user_code import portable
 
 
@@ -43,12 +46,14 @@ def from_names(config: Config, source: Source, from_scratch: bool) -> Config:
 
 
 def with_usual_model(
-    config: Config, shape: tuple[int, ...], device: torch.device, method: Method
+    config: Config, splits: Splits, method: Method, device: torch.device, world: World
 ) -> Config:
+    own, shape = len(splits.training), splits.everything.shape
+    per_epoch = round(own / (1 - splits.settings.get("extra_share", 0)))
+    job = sizing.Job(shape, splits.everything.classes, own + len(splits.extra or ()), per_epoch)
+    name = world.on_leader(lambda: sizing.usual_model(job, config, method, device, world.size))
     usual = None if device.type == "cpu" or config.weights else method.gpu_activation
-    return config.but(
-        model=models.usual_model(shape, device), activation=config.activation or usual
-    )
+    return config.but(model=name, activation=config.activation or usual)
 
 
 def augmentation(source: Source, images: Images, method: Method) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 
 from unshaken.config import Config
@@ -16,6 +16,7 @@ from unshaken.runs.folder import CONFIG, INFO, SEEN, SPLITS
 from unshaken.settings import Role
 from unshaken.training.method_choice import saved_method, saved_parts
 from unshaken.training.plan import Plan
+from unshaken.training.sizing import SIZES
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,7 @@ class OutputFolder:
     def held(self, plan: Plan) -> Iterator[RunFolder]:
         advice = "Restore that to resume it." if self.resuming else "Choose another output folder."
         with ExitStack() as stack:
-            for number in count(1):
-                run = RunFolder(f"{self.path}-{number}" if number > 1 else self.path)
+            for run in self._candidates():
                 try:
                     objection = partial(self._objection, run, plan)
                     stack.enter_context(files.claimed(run.path, objection, advice))
@@ -50,6 +50,25 @@ class OutputFolder:
                 run.write_seen(plan.provenance)
                 files.write(run.path / CONFIG, as_yaml(plan.config))
             yield run
+
+    def with_earlier_choice(self, config: Config) -> Config:
+        """The network for a number of minutes follows from a timing, which may not repeat."""
+        for run in takewhile(lambda run: run.path.exists(), self._candidates()):
+            with suppress(InputError):
+                saved, done = run.config(), (run.path / (self.last_file or INFO)).exists()
+                chosen = saved.model in (size.name for size in SIZES)
+                if (
+                    chosen
+                    and saved.minutes == config.minutes
+                    and not (run.info().finished and done)
+                ):
+                    return config.but(model=saved.model)
+        return config
+
+    def _candidates(self) -> Iterator[RunFolder]:
+        yield RunFolder(self.path)
+        if self.numbered:
+            yield from (RunFolder(f"{self.path}-{number}") for number in count(2))
 
     def _objection(self, run: RunFolder, plan: Plan, contents: set[str]) -> str | None:
         if contents <= {INFO, SEEN, SPLITS} and _has_info(run):  # it was killed as it began

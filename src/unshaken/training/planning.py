@@ -76,7 +76,8 @@ def make_plan(
     )
     splits = with_extra(splits, source, config, objects.extra, load, display.say)
     if spec is None:
-        config = defaults.with_usual_model(config, images.shape, device, method)
+        config = defaults.with_usual_model(config, splits, method, device, world)
+        display.say(f"Chose {config.model} for this device, this data and the run's length.")
         spec = _spec(config, objects, stored)
     assert spec is not None
     model, example, classes = _checked_model(spec, splits, device)

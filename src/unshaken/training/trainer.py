@@ -16,7 +16,7 @@ from unshaken.methods.diagnostics import Diagnostics
 from unshaken.methods.hooks import Context, History, State
 from unshaken.methods.method import Method
 from unshaken.methods.parts.optimisers import load_moments, moments, set_rates
-from unshaken.methods.step import Step
+from unshaken.methods.step import VIEWS, Step
 from unshaken.runtime import Network, Runtime
 from unshaken.runtime.features import find_layer
 from unshaken.threats import Threat
@@ -168,9 +168,9 @@ class Trainer:
     def _new_step(
         self, images: Tensor, labels: Tensor, index: Tensor | None, share: Shard, notes: State
     ) -> Step:
-        clock, threat = self.clock, self.threat
-        if clock.branch(lambda: clock.progress < self.method.warmup):
-            eps = clock.value(lambda: self.threat.eps * (clock.progress / self.method.warmup))
+        clock, threat, grown = self.clock, self.threat, self.method.budget_share
+        if clock.branch(lambda: grown(clock.progress) < 1):
+            eps = clock.value(lambda: self.threat.eps * grown(clock.progress))
             threat = Threat(cast(float, eps), threat.norm)  # under graph replay, eps is a tensor
         return Step(self.context, threat, {"clean": images}, labels, index, share, dict(notes))
 
@@ -194,6 +194,9 @@ class Trainer:
 
     def _attack(self, step: Step) -> None:
         if (attack := self.clock.branch(lambda: self.context.attack)) is None:
+            return
+        if self.clock.branch(lambda: self.clock.progress < self.method.clean_start):
+            step.images |= dict.fromkeys(VIEWS, step.images["clean"])
             return
         adversarial = step.images["adversarial"] = attack(step)
         if step.boundary.has_watched:

@@ -159,7 +159,7 @@ class _Detector(Hook):
             return
         logits = step.notes["clean logits"] = step.network.training(step.images["clean"])
         fall, (low, high) = context.method.schedule.fall(step.clock), self.attack.bar
-        if fall is not None and context.history:
+        if fall is not None and context.history and "clean_loss" in context.history[-1]:
             step.share.average([loss := F.cross_entropy(logits, step.labels)])
             bar = (low + (high - low) * fall) * context.history[-1]["clean_loss"]
             self.alarmed = loss.item() < bar
@@ -169,5 +169,5 @@ class _Detector(Hook):
 
     def after_epoch(self, figures: dict[str, float]) -> None:
         if "two_step_share" in figures:
-            before = self.context.history[-1]["net_epochs"] if self.context.history else 0
+            before = self.context.history[-1].get("net_epochs", 0) if self.context.history else 0
             figures["net_epochs"] = before + 1 + figures["two_step_share"]

@@ -89,7 +89,7 @@ class _WatchdogHook(Hook):
     def _audit_is_due(self) -> bool:
         """No audit runs during the warm-up, when there is no robustness to lose yet."""
         clock, can_escalate = self.context.clock, self.level + 1 < len(self.attacks)
-        warm = clock.progress >= self.context.method.warmup
+        warm = self.context.method.budget_share(clock.progress) == 1
         return warm and can_escalate and clock.step % self.watchdog.every == 0
 
     def _roll_back(self) -> None:
