@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 LEAST_SIDE, MOST_SIDE = 8, 512  # of the matrices that are examined; larger ones are cut
-STRUCTURED = 1.25  # times the largest singular value that chance gives
+STRUCTURED = 1.1  # times what chance gives; new networks have 0.99, and hub models 1.5 or more
 
 
 @torch.no_grad()
