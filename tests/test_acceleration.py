@@ -360,3 +360,35 @@ def test_a_cpu_folds_batch_norm_for_attacks_and_trains_the_same(network):
     )
     assert (folded.acceleration, plain.acceleration) == (("folding",), ())
     assert_close(folded.model.state_dict(), plain.model.state_dict())
+
+
+class Awkward(nn.Module):
+    def __init__(self, quirk):
+        super().__init__()
+        self.conv, self.norm, *_, self.head = tiny_cnn()
+        self.ghost, self.quirk = nn.BatchNorm1d(10), quirk
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False) if self.quirk == "float32" else nullcontext():
+            y = self.norm(raw := self.conv(x))
+        z = self.head((y.relu() + (raw if self.quirk == "shortcut" else 0)).flatten(1))
+        return torch.cat([*map(self.ghost, z.chunk(2))]) if self.quirk == "ghost" else z
+
+
+@pytest.mark.parametrize(
+    ("quirk", "folds"), [("float32", False), ("shortcut", False), ("ghost", True)]
+)
+def test_a_model_that_folding_would_change_trains_plainly(quirk, folds):
+    options = {"eps": 0.1, "epochs": 1, "val": VAL, "precision": "bfloat16"}
+    assert bool(unshaken.train(Awkward(quirk), DATA, **options).acceleration) == folds
+
+
+def test_a_users_term_trains_the_weights_through_an_eval_mode_pass():
+    def term(step):
+        return nn.functional.cross_entropy(
+            step.network.evaluating(step.images["clean"]), step.labels
+        )
+
+    model, method = tiny_cnn().double(), unshaken.method("fgsm").adding(term)
+    assert_close(train(model, method), train(model, method, accelerate="never"))

@@ -1,5 +1,7 @@
 """The quick networks, the choice among them, and the recognition of a pretrained model."""
 
+import copy
+
 import pytest
 import torch
 import torchvision
@@ -11,6 +13,7 @@ import unshaken
 from unshaken import models
 from unshaken.config import Config
 from unshaken.models.pretrained import looks_trained
+from unshaken.runs import RunFolder
 from unshaken.training import sizing
 
 SHAPE, NAMES = (3, 32, 32), [size.name for size in sizing.SIZES]
@@ -99,3 +102,16 @@ def test_own_weights_get_the_fine_tuning_defaults_unless_the_user_objects(victim
     assert "fine-tuned" in command(f"{line} --model small-cnn --fine-tune --out a")[2]
     assert "fine-tuned" in command(f"{line} --model a --out b")[2]
     assert "fine-tuned" not in command(f"{line} --model a --no-fine-tune --out c")[2]
+    again = "train --suite quick --config {}/config.yaml --out {}".format
+    command(f"{again('c', 'd')} --fine-tune"), command(f"{again('b', 'e')} --no-fine-tune")
+    configs = {name: RunFolder(name).config() for name in "bcde"}
+    assert configs["d"] == configs["b"] != configs["c"] == configs["e"]
+    assert unshaken.train(None, npz, weights="b/best.safetensors", **options).config.fine_tune
+
+
+def test_fine_tuning_leaves_a_frozen_head_alone(victim):
+    model = copy.deepcopy(victim[0])
+    model[-1].reset_parameters()
+    model[-1].requires_grad_(False)
+    run = unshaken.train(model, patterns(100), eps=0.05, epochs=1)
+    assert run.config.fine_tune and same_weights(run.model[-1], model[-1])

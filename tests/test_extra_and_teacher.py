@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from toys import codes, patterns, same_weights, save_folder, tiny_cnn, untimed
 
 import unshaken
+from unshaken import jobs
 from unshaken.methods.clock import Clock
 from unshaken.training import batches
 from unshaken.training.order import Order
@@ -41,7 +42,7 @@ def stop(_):
 @given(st.integers(2, 300), st.integers(1, 500), st.floats(0.01, 0.99), st.integers(2, 64))
 def test_an_epoch_has_each_own_image_once_and_extra_ones_at_their_share(own, extra, share, size):
     order = Order(own, extra, share)
-    epochs = [order.of_epoch(0, epoch, size)[0] for epoch in range(3)]
+    epochs = [order.of_epoch(0, epoch)[0] for epoch in range(3)]
     for rows in epochs:
         assert rows[rows < own].sort().values.tolist() == [*range(own)]
         for batch in rows.split(order.batch_sizes(size)):
@@ -118,7 +119,9 @@ def test_an_extra_folder_is_numbered_like_the_data(augment):
     [
         ({"extra_share": 0.5}, "Give those as extra"),
         ({"extra": patterns(20, shape=(3, 6, 6))}, "the extra images have"),
-        ({"extra": patterns(24, 12)}, "past the last class"),
+        ({"extra": patterns(24, 12)}, "extra images have 12 classes"),
+        ({"teacher": tiny_cnn(shape=(1, 8, 8))}, "takes grey images"),
+        ({"teacher": 3j}, "must be an nn.Module"),
         ({"extra": VAL}, "All of the extra images"),
         ({"method": "rslad"}, "learns from a teacher"),
         ({"teacher": tiny_cnn(4)}, "teacher: It has 4 classes"),
@@ -208,3 +211,39 @@ def test_the_cosine_schedule_is_pytorchs():
         if step >= 5:
             optimiser.step()
             theirs.step()
+
+
+@pytest.mark.parametrize("form", ["softmax", "script", "frozen", "sigmoid"])
+def test_any_form_of_a_teacher_gives_the_same_probabilities(form):
+    plain, (method, steps) = tiny_cnn(1 if form == "sigmoid" else 2).eval(), watched()
+    teacher = {
+        "softmax": lambda: nn.Sequential(plain, nn.Softmax(1)),
+        "sigmoid": lambda: nn.Sequential(plain, nn.Sigmoid()),
+        "script": lambda: torch.jit.script(plain),
+        "frozen": lambda: torch.jit.freeze(torch.jit.script(plain)),
+    }[form]()
+    phases = [{"start": 0}, {"start": 0.5, "image_size": 6}]
+    train("quick-resnet-4", patterns(60, 2), val=6, teacher=teacher, method=method, phases=phases)
+    unshaken.Trainer(tiny_cnn(2), method, eps=0.1, batches=1, teacher=teacher).step(*patterns(8, 2))
+    for step in steps[0], steps[-1]:
+        logits = plain(step.images["clean"])
+        expected = F.pad(logits, (2 - logits.shape[1], 0)).softmax(1)
+        assert_close(step.teacher_logits.softmax(1), expected)
+
+
+def test_a_teacher_may_move_but_not_change(command, npz):
+    options = {"data": npz, "val": 30}
+    for seed in 0, 1:
+        train("small-cnn", out=f"teacher-{seed}", seed=seed, **options)
+    with pytest.raises(KeyboardInterrupt):
+        train("small-cnn", out="a", callbacks=stop, teacher="teacher-0", **options)
+    Path("teacher-0").rename("moved")
+    assert "differs in: teacher" in command("resume a --teacher teacher-1")[2]
+    with pytest.raises(unshaken.InputError, match="differs in: teacher"):
+        train("small-cnn", out="a", **options)
+    assert command("resume a --teacher moved")[0] == 0
+
+
+def test_a_flag_that_replaces_the_teacher_drops_its_weights():
+    file = {"teacher": "small-cnn", "teacher_weights": "old.pt"}
+    assert jobs._merge(file, {"teacher": "runs/new"}) == {"teacher": "runs/new"}

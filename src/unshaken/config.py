@@ -92,10 +92,14 @@ class Config(Settings):
     ] = None
     teacher: Annotated[
         str | None,
-        About("A robust model to learn from, in any form that model takes.", Role.PATH),
+        About(
+            "A robust model to learn from, in any form that model takes.",
+            Role.PATH | Role.RESUMABLE,
+        ),
     ] = None
     teacher_weights: Annotated[
-        FilePath | None, About("The weights file of the teacher's network.", Role.PATH)
+        FilePath | None,
+        About("The weights file of the teacher's network.", Role.PATH | Role.RESUMABLE),
     ] = None
     data: Annotated[
         str,

@@ -26,6 +26,7 @@ from unshaken.runs.loaded_model import LoadedModel
 from unshaken.runtime.hardware import on_this_machine
 from unshaken.runtime.signals import stopping_at_signals
 from unshaken.settings import Role
+from unshaken.training import fine_tuning
 from unshaken.training.api import resume, train_from
 from unshaken.training.checkpoints import how_to_continue
 from unshaken.training.method_choice import short_name
@@ -101,10 +102,11 @@ def catalogue(kind: str) -> dict[str, str]:
 def _merge(file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """Flags override a file. One that replaces the model or method also drops their settings."""
     belongs_to = {"parts": "method", **dict.fromkeys(Config.about(Role.OF_MODEL), "model")}
+    belongs_to["teacher_weights"] = "teacher"
     rivals = ("epochs", "minutes")
     replaced = {
         key
-        for key in ("model", "method")
+        for key in ("model", "method", "teacher")
         if key in flags and portable(str(file.get(key) or flags[key])) != portable(flags[key])
     }
     stale = {key for key, owner in belongs_to.items() if owner in replaced}
@@ -115,7 +117,23 @@ def _merge(file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
             stale |= {k for k in Config.about(Role.OF_METHOD) if file.get(k) == getattr(old, k)}
             if file.get("fine_tune"):
                 stale.add("lr")  # it was fitted to that method's optimiser
+        if "model" in replaced or flags.keys() & {"weights", "fine_tune"}:
+            file = _before_fine_tuning(file)
     return {key: value for key, value in file.items() if key not in stale} | dict(flags)
+
+
+def _before_fine_tuning(file: dict[str, Any]) -> dict[str, Any]:
+    """Drop from a saved config whether it fine-tuned, and whatever followed from that."""
+    if not (preset := presets.PRESETS.get(str(file.get("method")))):
+        return {key: value for key, value in file.items() if key != "fine_tune"}
+    usual, tuned = preset.model_dump(mode="json"), file.get("fine_tune")
+
+    def own(values: dict[str, Any]) -> dict[str, Any]:
+        chosen = (key for key in fine_tuning.ADAPTED if tuned or values.get(key) == usual[key])
+        dropped = {"fine_tune", *chosen}
+        return {key: value for key, value in values.items() if key not in dropped}
+
+    return own(file) | {"parts": own(file.get("parts") or {})}
 
 
 def _usual_folder(config: Config) -> Path:

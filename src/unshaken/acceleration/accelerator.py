@@ -5,7 +5,7 @@ Each of them wraps `Trainer.update`, is first checked against it, and is dropped
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -52,14 +52,26 @@ class Accelerator:
         """Try each speed-up on `batch`, leaving no trace. `seconds` is any time limit left."""
         self._shapes.add(batch.images.shape)
         if not self._keeps_its_buffers(batch):
-            self._say("The model replaces its buffers as it runs, so steps are plain.")
+            self._say("The model's buffers do not stay in place as it runs, so steps are plain.")
             return
         if self.device.type in RECORDERS:
             self._try_all(batch, always_compile, seconds)
         else:
-            with suppress(Exception), isolated(0, self.device):  # copying runs the model's code
-                self._fold(batch.images[:2])  # which checks itself, on a copy
+            self._try_folding_alone(batch.images[:2])
         self._on_trial, self.trainer.update = False, self.update  # type: ignore[method-assign]
+
+    def _try_folding_alone(self, example: Tensor) -> None:
+        """`foldable` checks the outputs, so the model itself need not run."""
+        network = self.trainer.network
+        try:
+            with isolated(0, self.device), torch.no_grad():
+                self._fold(example)
+                if folded := network.folded:
+                    folded.refresh()
+                    network.runtime.forward(folded.module, example)  # in the run's precision
+        except Exception:  # whatever a model does that a copy cannot follow
+            for each in self.networks:
+                each.folded = None
 
     def _try_all(self, batch: Batch, always_compile: bool, seconds: float | None) -> None:
         expected = self._passes(batch)  # the first call also chooses kernels
@@ -155,8 +167,8 @@ class Accelerator:
         """Check that buffers change in place, as folding, graphs and snapshots all require."""
         network = Network(duplicate(self.trainer.network.module), self.trainer.network.runtime)
         before = list(network.module.buffers())
-        with isolated(0, self.device), torch.no_grad():
-            network.training(batch.images[:2])  # cuDNN never tunes a shape that it has met untuned
+        with isolated(0, self.device), torch.no_grad(), _tuning_convolutions():
+            network.training(batch.images)
         return [*map(id, network.module.buffers())] == [*map(id, before)]
 
     def _passes(self, batch: Batch) -> dict[str, list[Tensor]]:
@@ -174,6 +186,8 @@ class Accelerator:
         return dict(zip(TOLERANCES, outcomes, strict=True))
 
     def _fold(self, example: Tensor) -> None:
+        if self.trainer.method.user_code():  # it may train the weights through an eval-mode pass
+            return
         pairs = foldable(self.trainer.network.module, example)
         if not pairs and self.device.type not in RECORDERS:  # compiled passes need the frozen copy
             return

@@ -16,7 +16,7 @@ from unshaken.runtime.isolation import duplicate
 
 Pair = tuple[str, str]
 """A pair names a convolution, and the BatchNorm that alone reads its output."""
-PLAIN, STATELESS = (int, float, str, Tensor, type(None)), ("torch.nn.", "unshaken.")
+PLAIN = int, float, str, Tensor, type(None)
 
 
 class Folded:
@@ -28,9 +28,7 @@ class Folded:
         shared: dict[int, Tensor] = {id(buffer): buffer for buffer in model.buffers()}
         shared |= {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
         self.module = copy.deepcopy(model, shared).eval()
-        # Our own layers and PyTorch's keep no state in plain attributes.
-        twins = zip(model.modules(), self.module.modules(), strict=True)
-        self._twins = [pair for pair in twins if not type(pair[0]).__module__.startswith(STATELESS)]
+        self._twins = [*zip(model.modules(), self.module.modules(), strict=True)]
         self._shared = [(p, shared[id(p)]) for p in model.parameters()]
         self._layers: list[tuple[Any, Any, Any]] = []
         for names in pairs:
@@ -72,6 +70,10 @@ def foldable(model: nn.Module, example: Tensor) -> list[Pair]:
     """Find pairs by observing a pass, and keep those whose folding preserves the output."""
     probe = duplicate(model).eval()
     pairs = _adjacent(probe, example)
+    for name, weight in probe.named_parameters():  # one that starts at zero hides what it reads
+        if not name.endswith("bias") and weight.numel() and weight.min() == weight.max():
+            waves = torch.arange(1.0, weight.numel() + 1).square().sin().view(weight.shape)
+            weight.copy_(waves / weight[0].numel() ** 0.5 if weight.ndim > 1 else 1 + waves / 2)
     for _, name in pairs:  # a new BatchNorm does nothing, which would hide a wrong fold
         for tensor in probe.get_submodule(name).state_dict().values():
             if tensor.is_floating_point():

@@ -43,10 +43,14 @@ def load(
     return run.provenance().attach(info.preprocessing.attach(trained))
 
 
+def needs_code(name: str) -> bool:
+    return name == FROM_PYTHON or models.runs_code(name)
+
+
 def built_in_model(run: RunFolder, config: ResolvedConfig) -> str:
     """Return the name of the run's network. Refuse one that would run someone's code."""
     name = config.model
-    if name == FROM_PYTHON or models.runs_code(name):
+    if needs_code(name):
         raise InputError(
             f"The network of {run.path} is {name}, and opening a run never runs code that it "
             "names. Pass the network again: model=... in Python, or --model FILE.py:CALLABLE."

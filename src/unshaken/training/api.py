@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -123,12 +122,11 @@ def train_from(
     device, stored = world.device(config.device), None
     if output and output.resuming and RunFolder(output.path).state.exists():
         stored = RunFolder(output.path)
-    if output and config.minutes and config.model is None and objects.model is None:
-        config = world.on_leader(partial(output.with_earlier_choice, config))
+    begun = output.unfinished_runs() if output and world.is_leader else []
     with isolated(config.seed, device), reusing_memory(), ExitStack() as stack:
         with advising_on_memory("Lower image_size, or use a smaller model."):
             plan = _checked_across_processes(
-                make_plan(config, objects, device, world, display, stored)
+                make_plan(config, objects, device, world, display, stored, begun)
             )
             loop = Loop(plan, display, start, callbacks)
         folder = world.on_leader(lambda: stack.enter_context(output.held(plan))) if output else None

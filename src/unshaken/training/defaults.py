@@ -1,11 +1,12 @@
 """What a run chooses where its config leaves the choice open."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from unshaken import models
-from unshaken.config import Config
+from unshaken.config import Config, ResolvedConfig
 from unshaken.data import Images, Source
 from unshaken.data.augment import AUGMENTATIONS, FROM_FILES, usual_augmentation
 from unshaken.data.mirroring import mirroring_is_safe
@@ -13,7 +14,8 @@ from unshaken.distributed import World
 from unshaken.errors import InputError, choose
 from unshaken.methods.method import Method
 from unshaken.models.spec import in_catalogue
-from unshaken.runs import RunFolder, is_run
+from unshaken.runs import RunFolder, RunInfo, is_run
+from unshaken.runs.folder import run_of
 from unshaken.runs.loading import built_in_model
 from unshaken.training import sizing
 from unshaken.training.splits import Splits
@@ -35,6 +37,8 @@ def from_names(config: Config, source: Source, from_scratch: bool) -> Config:
             weights=config.weights or str(run.weights("best")),
             image_size=config.image_size or origin.image_size or (source.own_resize and sides),
         )
+    if from_scratch and not name and (owner := run_of(config.weights)):
+        config = config.but(model=built_in_model(owner, owner.config()))
     if from_scratch and not config.weights and in_catalogue(config.model or ""):
         config = _with_usual_pipeline(config, source)
     return config.but(
@@ -46,14 +50,27 @@ def from_names(config: Config, source: Source, from_scratch: bool) -> Config:
 
 
 def with_usual_model(
-    config: Config, splits: Splits, method: Method, device: torch.device, world: World
+    config: Config,
+    splits: Splits,
+    method: Method,
+    device: torch.device,
+    world: World,
+    begun: Sequence[tuple[ResolvedConfig, RunInfo]],
 ) -> Config:
     own, shape = len(splits.training), splits.everything.shape
     per_epoch = round(own / (1 - splits.settings.get("extra_share", 0)))
     job = sizing.Job(shape, splits.everything.classes, own + len(splits.extra or ()), per_epoch)
-    name = world.on_leader(lambda: sizing.usual_model(job, config, method, device, world.size))
+
+    def choose_network() -> str:
+        name = sizing.usual_model(job, config, method, device, world.size)
+        for saved, info in begun if config.minutes else ():  # a timing may not repeat
+            same = saved.minutes == config.minutes and sizing.are_neighbours(saved.model, name)
+            if same and info.hashes["data"] == splits.everything.digest():
+                return saved.model
+        return name
+
     usual = None if device.type == "cpu" or config.weights else method.gpu_activation
-    return config.but(model=name, activation=config.activation or usual)
+    return config.but(model=world.on_leader(choose_network), activation=config.activation or usual)
 
 
 def augmentation(source: Source, images: Images, method: Method) -> str:

@@ -14,6 +14,7 @@ from unshaken.runtime import Runtime, evaluation_mode
 from unshaken.runtime.hardware import at_least_two
 from unshaken.training.splits import Splits
 
+ADAPTED = "lr", "batch_size", "warmup", "guard", "loss", "selection"  # the settings that change
 WARMUP = 0.5
 LEAST_BATCHES = 12  # in an epoch, so that a few hundred photos give enough steps
 # Muon's and Adam's rate, as a share of the weights' own size, which differs tenfold between
@@ -46,6 +47,9 @@ def start_head(model: nn.Module, images: Images, runtime: Runtime, dtype: torch.
     if not (layers := [layer for layer in model.modules() if isinstance(layer, nn.Linear)]):
         return
     head, seen = layers[-1], list[Tensor]()
+    uses = sum(p is head.weight for _, p in model.named_parameters(remove_duplicate=False))
+    if uses != 1 or not all(p.requires_grad for p in head.parameters()):  # tied, or frozen
+        return
     sample = images.select(
         first_of_each_class(images.labels, max(HEAD_IMAGES, 4 * head.out_features))
     )

@@ -173,9 +173,7 @@ class Loop:
 
     def _batches_of_epoch(self, skip: int = 0) -> Iterator[Batch]:
         plan, phase = self.plan, self.plan.phase(self._epoch_start)
-        order = plan.order.of_epoch(
-            plan.config.seed, self.trainer.clock.epoch, phase.batch_size or 1
-        )
+        order = plan.order.of_epoch(plan.config.seed, self.trainer.clock.epoch)
         sizes, wide = (
             plan.order.batch_sizes(phase.batch_size or 1),
             self.trainer.context.wide_augmentation,

@@ -8,15 +8,14 @@ from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 
-from unshaken.config import Config
+from unshaken.config import Config, ResolvedConfig
 from unshaken.errors import InputError
-from unshaken.runs import RunFolder, files
+from unshaken.runs import RunFolder, RunInfo, files
 from unshaken.runs.config_file import as_yaml
 from unshaken.runs.folder import CONFIG, INFO, SEEN, SPLITS
 from unshaken.settings import Role
 from unshaken.training.method_choice import saved_method, saved_parts
 from unshaken.training.plan import Plan
-from unshaken.training.sizing import SIZES
 
 
 @dataclass(frozen=True)
@@ -51,19 +50,14 @@ class OutputFolder:
                 files.write(run.path / CONFIG, as_yaml(plan.config))
             yield run
 
-    def with_earlier_choice(self, config: Config) -> Config:
-        """The network for a number of minutes follows from a timing, which may not repeat."""
+    def unfinished_runs(self) -> list[tuple[ResolvedConfig, RunInfo]]:
+        """Those that this job may go on with."""
+        found = []
         for run in takewhile(lambda run: run.path.exists(), self._candidates()):
             with suppress(InputError):
-                saved, done = run.config(), (run.path / (self.last_file or INFO)).exists()
-                chosen = saved.model in (size.name for size in SIZES)
-                if (
-                    chosen
-                    and saved.minutes == config.minutes
-                    and not (run.info().finished and done)
-                ):
-                    return config.but(model=saved.model)
-        return config
+                if not (run.info().finished and (run.path / (self.last_file or INFO)).exists()):
+                    found.append((run.config(), run.info()))
+        return found
 
     def _candidates(self) -> Iterator[RunFolder]:
         yield RunFolder(self.path)
@@ -94,6 +88,7 @@ class OutputFolder:
         restored = ("model", "parts' arguments") if self.resuming else ()  # by the checkpoint
         hashes = {key: value for key, value in plan.info.hashes.items() if key not in restored}
         changed = [key for key in wanted if wanted[key] != saved[key]]
+        changed += ["teacher"] * (bool(config.teacher) != bool(plan.config.teacher))
         changed = changed or [
             key for key in hashes if hashes[key] != stored.hashes.get(key, hashes[key])
         ]

@@ -1,5 +1,6 @@
 """Check a request and settle every default, before any training."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -44,8 +45,12 @@ def make_plan(
     world: World,
     display: Display,
     resumed: RunFolder | None = None,
+    begun: Sequence[tuple[ResolvedConfig, RunInfo]] = (),
 ) -> Plan:
-    """`resumed` is a run that has a checkpoint, which makes starting weights needless."""
+    """`resumed` is a run that has a checkpoint, which makes starting weights needless.
+
+    `begun` are the unfinished runs in the output folder.
+    """
     stored, method_is_given = resumed.info() if resumed else None, objects.method is not None
     _check_objects_are_given(config, objects)
     base = starting_method(config, objects.method)
@@ -76,7 +81,7 @@ def make_plan(
     )
     splits = with_extra(splits, source, config, objects.extra, load, display.say)
     if spec is None:
-        config = defaults.with_usual_model(config, splits, method, device, world)
+        config = defaults.with_usual_model(config, splits, method, device, world, begun)
         display.say(f"Chose {config.model} for this device, this data and the run's length.")
         spec = _spec(config, objects, stored)
     assert spec is not None

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 
@@ -66,6 +67,10 @@ def usual_model(
             break
         chosen = size
     return chosen.name
+
+
+def are_neighbours(one: str, other: str) -> bool:
+    return any({one, other} <= {a.name, b.name} for a, b in pairwise(SIZES))
 
 
 def pass_seconds(

@@ -40,8 +40,13 @@ class Splits:
     """Their indices go on from those of `everything`."""
 
     def check(self, classes: int) -> None:
-        for images in filter(None, (self.everything, self.validation, self.test, self.extra)):
+        for images in filter(None, (self.everything, self.validation, self.test)):
             images.check_labels(classes)
+        if self.extra and self.extra.classes > classes:
+            raise InputError(
+                f"The extra images have {self.extra.classes} classes, and the model has {classes}. "
+                "Leave out those of other classes."
+            )
 
     def hashes(self) -> dict[str, str]:
         parts = {

@@ -10,11 +10,14 @@ from unshaken import models
 from unshaken.config import FROM_PYTHON, Config, ModelOptions
 from unshaken.data import Images, Resize, as_floats
 from unshaken.errors import InputError
+from unshaken.evaluation.logit_reader import LogitReader
+from unshaken.evaluation.repairs import Repair, RepairingMode
 from unshaken.models import Provenance
 from unshaken.models.class_order import labelled_for
 from unshaken.runs.loaded_model import LoadedModel
-from unshaken.runtime import Network, Runtime, duplicate, isolated
-from unshaken.runtime.hardware import as_logits, at_least_two, call_model
+from unshaken.runs.loading import needs_code
+from unshaken.runtime import Network, Runtime, duplicate, evaluation_mode, isolated
+from unshaken.runtime.hardware import at_least_two, call_model
 
 UNKNOWN_LOGIT = -1e4  # of a class that the teacher lacks; an infinity would make the KL NaN
 
@@ -29,21 +32,31 @@ class Teacher:
 
 
 class Fitted(nn.Module):
-    """Resizes the student's images for the teacher, and picks the outputs of its classes."""
+    """Resizes the student's images for the teacher, and gives logits for the student's classes."""
 
     outputs: Tensor | None
 
-    def __init__(self, teacher: nn.Module, resize: Resize | None) -> None:
+    def __init__(self, teacher: nn.Module, resize: Resize | None = None) -> None:
         super().__init__()
         self.teacher, self.resize = teacher, resize
         self.register_buffer("outputs", None)
+        self._reader: LogitReader | None = None
 
     def forward(self, images: Tensor) -> Tensor:
         images = self.resize.batch(images) if self.resize else images
-        logits = as_logits(call_model(self.teacher, images), len(images)).to(images.dtype)
+        self._reader = self._reader or self._examine(images)
+        output = call_model(self.teacher, images).to(images.dtype)
+        logits = self._reader.logits(output.detach(), {}, len(images))
         if self.outputs is None:
             return logits
         return logits[:, self.outputs].masked_fill(self.outputs < 0, UNKNOWN_LOGIT)
+
+    def _examine(self, images: Tensor) -> LogitReader:
+        """Find out whether the teacher returns probabilities, which needs full precision."""
+        watched = RepairingMode(Repair.NONE, images)
+        with isolated(0, images.device), watched:
+            output = call_model(self.teacher, images[:2].detach().requires_grad_().clone())
+        return LogitReader(LogitReader.of(output, watched.seen, len(images[:2])).squashed_by)
 
 
 def open_teacher(
@@ -55,12 +68,20 @@ def open_teacher(
     classes: int,
 ) -> Teacher | None:
     """`example` is two images as the student takes them, and `classes` counts its outputs."""
+    if not isinstance(given, nn.Module | None):
+        raise InputError(f"teacher must be an nn.Module or a name, not {type(given).__name__}.")
     if (model := config.teacher if given is None else duplicate(given)) is None:
         if config.teacher_weights:
             raise InputError("teacher_weights needs the network that they fit, as teacher.")
         return None
     weights = config.teacher_weights and str(Path(config.teacher_weights).expanduser().resolve())
     loaded = LoadedModel(model, ModelOptions(weights=weights, trust=trust))
+    if loaded.run and needs_code(name := loaded.run.config().model):
+        raise InputError(
+            f"The network of the teacher is {name}, and opening a run never runs code that it "
+            f"names. Give FILE.py:CALLABLE as teacher, and {loaded.run.weights('best')} as "
+            "teacher_weights."
+        )
     try:
         with isolated(0, example.device):
             fitted = _fitted(loaded, images, example, classes)
@@ -73,22 +94,28 @@ def open_teacher(
         "teacher": name if isinstance(model, str) else FROM_PYTHON,
         "teacher_weights": weights,
     }
-    network = Network(fitted, replace(runtime, micro_batch_size=config.micro_batch_size))
+    network = Network(fitted.eval(), replace(runtime, micro_batch_size=config.micro_batch_size))
     return Teacher(network, loaded.provenance, settings)
 
 
 def _fitted(loaded: LoadedModel, images: Images, example: Tensor, classes: int) -> Fitted:
-    wanted = loaded.preprocessing.resize
+    wanted = loaded.preprocessing.resize or Resize(
+        size=images.shape[1:], channels=loaded.spec.channels
+    )
+    if (wanted.channels or images.shape[0]) < images.shape[0]:
+        raise InputError("It takes grey images, and these are in colour.")
     # The student's images are cropped already, so the teacher sees the whole of them.
-    resize = wanted and Resize(size=wanted.sides, channels=wanted.channels, stretch=True)
-    shape = tuple((resize.batch(example) if resize else example).shape[1:])
-    teacher = loaded.spec.as_saved(shape).to(example.device, example.dtype).requires_grad_(False)
-    fitted = Fitted(teacher, resize).eval()
+    resize = Resize(size=wanted.sides, channels=wanted.channels, stretch=True)
+    teacher = loaded.spec.as_saved(tuple(resize.batch(example).shape[1:]))
+    for weight in teacher.to(example.device, example.dtype).parameters():
+        weight.requires_grad_(False)
+    fitted = Fitted(teacher, resize)
     known = models.count_classes(fitted, example)
 
     def predict(pixels: Tensor) -> Tensor:
         batch = at_least_two(as_floats(pixels, example.dtype).to(example.device))
-        return Runtime(example.device).forward(fitted, batch)[: len(pixels)].argmax(1)
+        with evaluation_mode(fitted):
+            return Runtime(example.device).forward(fitted, batch)[: len(pixels)].argmax(1)
 
     if images.class_names is None and known != classes:
         raise InputError(f"It has {known} classes, and the model in training {classes}.")

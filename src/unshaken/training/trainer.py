@@ -20,6 +20,7 @@ from unshaken.methods.step import VIEWS, Step
 from unshaken.runtime import Network, Runtime
 from unshaken.runtime.features import find_layer
 from unshaken.threats import Threat
+from unshaken.training.teacher import Fitted
 
 # Reading the loss makes the host wait for the device, so look for divergence only this often.
 STEPS_BETWEEN_CHECKS = 100
@@ -56,7 +57,7 @@ class Trainer:
         self.network = Network(model, runtime or Runtime(next(model.parameters()).device))
         method.check_teacher(teacher)
         if isinstance(teacher, nn.Module):
-            teacher = Network(teacher, Runtime(self.network.runtime.device))
+            teacher = Network(Fitted(teacher).eval(), Runtime(self.network.runtime.device))
         self.context = Context(method, self.network, self.clock, world, images, say, teacher)
         built = {place: part.build(self.context) for place, part in method.parts().items()}
         self.hooks = {place: hook for place, hook in built.items() if hook is not None}
