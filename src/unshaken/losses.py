@@ -34,6 +34,16 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.softplus(without(logits, labels).logsumexp(1) - pick(logits, labels), threshold=40)
 
 
+def generalised_cross_entropy(logits: Tensor, targets: Tensor, power: float) -> Tensor:
+    """Return (1 - p^q) / q for each image (Zhang and Sabuncu, 2018).
+
+    For rows of probabilities, p is exp(-KL), so the loss is still lowest where the output is them.
+    """
+    gap = F.cross_entropy(logits, targets, reduction="none")
+    gap = gap + torch.xlogy(targets, targets).sum(1) if targets.ndim == 2 else gap
+    return -torch.expm1(-power * gap) / power
+
+
 def logit_ratio(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
     """Return AutoAttack's DLR loss: the negative margin over the spread of the top logits."""
     other = without(logits, labels).amax(1) if targets is None else pick(logits, targets)

@@ -25,7 +25,7 @@ def config(values: Stored) -> Stored:
     """A run that was saved without one of today's parts did not have it."""
     if "format" in values and isinstance(values.get("parts"), dict):
         absent = dict.fromkeys(("guard", "fine_tuning_loss", "gpu_activation"))
-        values["parts"] = absent | {"calibrate": False} | values["parts"]
+        values["parts"] = absent | {"calibrate": False, "clean_start": 0.0} | values["parts"]
         # Only hub models were fine-tuned, unless they began without weights.
         hub, _, name = str(values.get("model")).partition(":")
         trained = bool(values.get("weights")) or not name.endswith(".untrained")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from unshaken.attacks.blur import blurred, fading_widths
+from unshaken.attacks.blur import blurred
 from unshaken.attacks.gradient import Model, Objective, ascend, backprop
 from unshaken.threats import Region
 
@@ -15,15 +15,17 @@ def pgd(
     region: Region,
     start: Tensor,
     sizes: Sequence[float],
-    blur: float = 0.0,
+    widths: Sequence[float] = (),
 ) -> Tensor:
-    """Take one step of each size, as a multiple of eps, along the norm's steepest direction."""
+    """Take one step of each size, as a multiple of eps, along the norm's steepest direction.
+
+    `widths` blur the gradient of each step.
+    """
 
     def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
         return region.step(points, gradient, sizes[step])
 
-    widths = fading_widths(region, len(sizes), blur) if blur else [0.0] * len(sizes)
-    slope = backprop([blurred(model, width) for width in widths], objective)
+    slope = backprop([blurred(model, width) for width in widths or [0.0] * len(sizes)], objective)
     return ascend(slope, rule, start, len(sizes))
 
 

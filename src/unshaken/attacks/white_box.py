@@ -12,6 +12,7 @@ from unshaken import losses
 from unshaken.attacks import rules
 from unshaken.attacks.base import Attack, Attempt, constant
 from unshaken.attacks.best_point import BestPoint
+from unshaken.attacks.blur import fading_widths
 from unshaken.attacks.gradient import Model, Objective, ascend, backprop
 from unshaken.attacks.pgd import equal_steps, pgd
 from unshaken.parsing import Budget
@@ -69,7 +70,8 @@ class Pgd(Attack):
         eps, objective = region.threat.eps, self._objective(model, region, labels)
         size = self.step_size / eps if self.step_size is not None and eps else None
         start = region.uniform() if self.random_start else region.centre
-        return pgd(model, objective, region, start, equal_steps(self.steps, size), self.blur)
+        widths = fading_widths(region, self.steps, self.blur) if self.blur else ()
+        return pgd(model, objective, region, start, equal_steps(self.steps, size), widths)
 
     def _objective(self, model: Model, region: Region, labels: Tensor) -> Objective:
         def loss(logits: Tensor, classes: Tensor) -> Tensor:

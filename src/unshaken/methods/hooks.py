@@ -16,6 +16,7 @@ from unshaken.distributed import World
 from unshaken.methods.clock import Clock
 from unshaken.runtime import Network
 from unshaken.settings import Settings
+from unshaken.threats import Threat
 
 if TYPE_CHECKING:
     from unshaken.methods.method import Method
@@ -31,6 +32,8 @@ class Context:
     """What the parts of one run share. A hook steers the run by setting the later fields."""
 
     method: "Method"
+    threat: Threat
+    """The training attack's norm and full budget."""
     network: Network
     clock: Clock
     world: World

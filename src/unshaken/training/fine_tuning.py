@@ -14,7 +14,7 @@ from unshaken.runtime import Runtime, evaluation_mode
 from unshaken.runtime.hardware import at_least_two
 from unshaken.training.splits import Splits
 
-ADAPTED = "lr", "batch_size", "warmup", "guard", "loss", "selection"  # the settings that change
+ADAPTED = "lr", "batch_size", "clean_start", "warmup", "watchdog", "guard", "loss", "selection"
 WARMUP = 0.5
 LEAST_BATCHES = 12  # in an epoch, so that a few hundred photos give enough steps
 # Muon's and Adam's rate, as a share of the weights' own size, which differs tenfold between
@@ -31,7 +31,10 @@ def adapted(method: Method, model: nn.Module, splits: Splits) -> Method:
     return method.with_defaults(
         lr=float(f"{_learning_rate(method, model):.1g}"),
         batch_size=min(method.batch_size, batch_size),
+        clean_start=0,
         warmup=WARMUP,
+        # Any cheap attack falls short on a network that has no robustness to lose yet.
+        watchdog=method.watchdog and method.watchdog.but(begins=1),
         guard=None,
         loss=method.fine_tuning_loss or method.loss,
         selection=method.selection.but(leeway=max(method.selection.leeway, chance)),

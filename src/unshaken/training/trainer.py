@@ -58,7 +58,9 @@ class Trainer:
         method.check_teacher(teacher)
         if isinstance(teacher, nn.Module):
             teacher = Network(Fitted(teacher).eval(), Runtime(self.network.runtime.device))
-        self.context = Context(method, self.network, self.clock, world, images, say, teacher)
+        self.context = Context(
+            method, self.threat, self.network, self.clock, world, images, say, teacher
+        )
         built = {place: part.build(self.context) for place, part in method.parts().items()}
         self.hooks = {place: hook for place, hook in built.items() if hook is not None}
         owned = {*model.parameters()}

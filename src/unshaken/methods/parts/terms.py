@@ -1,5 +1,6 @@
 """Loss terms. A method's loss is their sum, and each is a mean over the batch."""
 
+import math
 from typing import ClassVar, Literal
 
 import torch
@@ -56,6 +57,11 @@ class CrossEntropy(Term):
     """A number or a schedule."""
     smoothing: Proportion = 0.0
     """The label smoothing."""
+    power: Proportion = 0.0
+    """Above 0, the generalised cross-entropy (1 - p^q) / q, which stresses hopeless images less.
+
+    This is q for up to ten classes. With more, q is lower, so that a blind guess weighs the same.
+    """
 
     def reads(self, attacked: bool) -> tuple[View, ...]:
         return (self.view,)
@@ -64,7 +70,13 @@ class CrossEntropy(Term):
         return self.smoothing > 0
 
     def __call__(self, step: Step) -> Tensor:
-        loss = F.cross_entropy(step.logits(self.view), step.targets, label_smoothing=self.smoothing)
+        logits = step.logits(self.view)
+        if not self.power:
+            loss = F.cross_entropy(logits, step.targets, label_smoothing=self.smoothing)
+        else:
+            q = self.power * min(1, 1 / math.log10(logits.shape[1]))
+            fit = losses.generalised_cross_entropy(logits, step.targets, q).mean()
+            loss = fit.lerp(-logits.log_softmax(1).mean(), self.smoothing)
         return weight_at(self.weight, step.clock) * loss
 
 

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from unshaken.attacks import white_box
+from unshaken import losses
+from unshaken.attacks.blur import fading_widths
+from unshaken.attacks.pgd import equal_steps, pgd
 from unshaken.methods.hooks import Context, Hook, Part, State
 from unshaken.methods.parts.attacks import Pgd
 from unshaken.methods.parts.optimisers import moments
@@ -20,8 +22,7 @@ from unshaken.settings import Count, Proportion
 if TYPE_CHECKING:
     from unshaken.methods.method import Method
 
-AUDIT = white_box.Pgd(steps=6, blur=1)
-AUDIT_IMAGES = 48
+AUDIT_STEPS, AUDIT_IMAGES = 6, 48
 
 
 class Watchdog(Part):
@@ -34,6 +35,8 @@ class Watchdog(Part):
     """The attacks to move on to, in order."""
     every: Count = 32
     """The number of steps between two audits."""
+    begins: Proportion = 1.0
+    """In a warm-up, audits begin once the budget has grown to this share of its size."""
     tolerance: Proportion = 0.28
     """A lasting shortfall above this brings in the next attack."""
     collapse: Proportion = 0.5
@@ -87,9 +90,9 @@ class _WatchdogHook(Hook):
         self.context.attack = self.attacks[self.level]
 
     def _audit_is_due(self) -> bool:
-        """No audit runs during the warm-up, when there is no robustness to lose yet."""
         clock, can_escalate = self.context.clock, self.level + 1 < len(self.attacks)
-        warm = self.context.method.budget_share(clock.progress) == 1
+        share = self.context.method.budget_share(clock.progress)
+        warm = share > 0 and share >= self.watchdog.begins
         return warm and can_escalate and clock.step % self.watchdog.every == 0
 
     def _roll_back(self) -> None:
@@ -115,8 +118,18 @@ def audit(step: Step) -> Tensor:
     rows = slice(min(count, step.network.runtime.micro_batch_size or count))
     model, labels = step.network.evaluating, step.labels[rows]
     clean, cheap = (step.images[view][rows] for view in ("clean", "adversarial"))
+    # A graph freezes the blur's widths, so they are those of the full budget, also in a warm-up.
+    widths = fading_widths(step.context.threat.around(clean), AUDIT_STEPS, 1)
+    region, sizes = step.threat.around(clean), equal_steps(AUDIT_STEPS)
     with step.network.uncompiled():  # each width of the blur would be compiled anew
-        strong = AUDIT(model, clean, labels, step.threat)
+        strong = pgd(
+            model,
+            lambda z, _: losses.cross_entropy(z, labels),
+            region,
+            region.uniform(),
+            sizes,
+            widths,
+        )
         with torch.no_grad():
             logits = model(torch.cat([clean, cheap, strong]))
     means = F.cross_entropy(logits, labels.repeat(3), reduction="none").view(3, -1).mean(1)
