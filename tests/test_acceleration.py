@@ -59,7 +59,10 @@ def train(model, method, **options):
     return untimed(run.history), seen[-1].model.state_dict()
 
 
-def test_a_model_whose_shapes_depend_on_data_says_so_once_and_runs_plainly(accelerators, capsys):
+def test_a_model_whose_shapes_depend_on_data_says_so_once_and_runs_plainly(
+    accelerators, capsys, monkeypatch
+):
+    monkeypatch.setattr(acceleration.Accelerator, "release", lambda _: None)
     model = Around(tiny_cnn(), before=lambda x: x + 0 * x[x > 0.5].sum()).double().train()
     assert_close(train(model, "nuat", epochs=2), train(model, "nuat", epochs=2, accelerate="never"))
     assert (
@@ -106,7 +109,7 @@ def test_a_model_that_replaces_its_buffers_is_left_alone(accelerators, capsys):
 
     model = nn.Sequential(Tracking(), tiny_cnn()).double()
     assert_close(train(model, "fbf", epochs=1), train(model, "fbf", epochs=1, accelerate="never"))
-    assert "replaces its buffers" in capsys.readouterr().err
+    assert "buffers do not stay in place" in capsys.readouterr().err
 
 
 def test_rounding_in_bfloat16_does_not_reject_a_right_fold(accelerators, capsys, monkeypatch):
@@ -319,6 +322,7 @@ def test_a_batch_shrinks_to_what_a_gpu_has_room_for(monkeypatch):
 def test_validation_on_a_gpu_has_few_shapes_and_the_same_score(victim, monkeypatch):
     model, *val = victim
     options = {"method": "gat", "eps": 0.1, "epochs": 1, "batch_size": 6, "limit": 12, "val": val}
+    options["fine_tune"] = False
     sizes = set()
     (expected,) = untimed(unshaken.train(model, DATA, **options, precision="float32").history)
     monkeypatch.setitem(batching.BY_DEVICE, "cpu", batching.ON_GPU)

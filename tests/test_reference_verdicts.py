@@ -60,7 +60,8 @@ def test_under_l2_thresholds_do_not_hide_changes_of_a_few_pixels(reference_case)
     """This model shrugs off small changes, but a few pixels that cross its thresholds break it."""
     case, options = reference_case("mnist-pgd"), {"eps": 1.2, "norm": "l2"}
     spread = evaluate(case, 60, suite=unshaken.attacks.Apgd(), **options)
-    assert evaluate(case, 60, **options).robust_accuracy < spread.robust_accuracy - 0.2
+    assert evaluate(case, 60, **options).robust.sum() <= 33
+    assert spread.robust.sum() > 40  # about 45, as its random start falls
 
 
 def test_radii_agree_with_the_verdict_on_a_rough_model(reference_case):
