@@ -63,7 +63,9 @@ def command(monkeypatch, capsys):
     """Runs the command line in this process. Returns the exit code, stdout and stderr."""
 
     def run(line):
-        monkeypatch.setattr(sys, "argv", ["unshaken", *line.split()])
+        monkeypatch.setattr(
+            sys, "argv", ["unshaken", *(line.split() if type(line) is str else line)]
+        )
         with pytest.raises(SystemExit) as ending:
             cli.main()
         return ending.value.code, *capsys.readouterr()

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -13,8 +12,6 @@ import torchvision
 import transformers
 from conftest import SHARED
 from PIL import Image
-from safetensors.torch import save_file
-from torch import nn
 from torch.testing import assert_close
 from toys import Around, patterns, same_weights, save_folder, tiny_cnn
 
@@ -235,61 +232,9 @@ def test_torchvision_takes_its_preprocessing_and_a_weights_file(monkeypatch):
         ("timm:resnet18x", "Did you mean 'resnet18"),
         ("torchvision:resnet19", "Did you mean 'resnet1"),
         ("timm:resnet18.untrained", "untrained network"),
-        ("model.onnx", "no gradients"),
+        ("model.onnx", "does not exist"),
     ],
 )
 def test_a_bad_name_is_explained(name, message):
     with pytest.raises(InputError, match=message):
         unshaken.evaluate(name, patterns(4), eps=0.1, image_size=32)
-
-
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda state: torch.save(state, "w"),
-        lambda state: save_file(state, "w"),
-        lambda state: torch.save(state, "w", _use_new_zipfile_serialization=False),
-        lambda state: torch.save({"state_dict": {f"module.{k}": v for k, v in state.items()}}, "w"),
-        lambda state: torch.save({"epoch": 3, "args": Namespace(lr=1), "model": state}, "w"),
-        lambda state: torch.save({f"_orig_mod.{k}": v for k, v in state.items()}, "w"),
-    ],
-)
-def test_weights_load_however_they_were_wrapped(save):
-    save(tiny_cnn(seed=1).state_dict())
-    assert same_weights(ModelSpec(tiny_cnn(seed=2), "w").as_saved((3, 8, 8)), tiny_cnn(seed=1))
-
-
-class Trap(nn.Module):
-    def __reduce__(self):
-        return Path.touch, (Path("ran"),)
-
-
-@pytest.mark.parametrize(
-    ("save", "message"),
-    [
-        (lambda p: p.write_text("\n<!DOCTYPE html><html>Sign in"), "is a web page"),
-        (
-            lambda p: p.write_text("version https://git-lfs.github.com/spec/v1"),
-            "only points to a file in Git LFS",
-        ),
-        (
-            lambda p: (
-                torch.save(tiny_cnn().state_dict(), p) or p.write_bytes(p.read_bytes()[:3000])
-            ),
-            "is cut off",
-        ),
-        (
-            lambda p: save_file(tiny_cnn().state_dict(), p) or p.write_bytes(p.read_bytes()[:3000]),
-            "is cut off",
-        ),
-        (lambda p: p.touch(), "is cut off"),
-        (lambda p: torch.save({"model": Trap()}, p), "holds pickled Python objects"),
-        (lambda p: torch.save({"epoch": 3}, p), "holds no state dict"),
-        (lambda p: torch.save(tiny_cnn(classes=3).state_dict(), p), "do not fit"),
-    ],
-)
-def test_a_bad_weights_file_is_named_and_never_run(save, message):
-    save(Path("net.pt"))
-    with pytest.raises(InputError, match=rf"net\.pt {message}"):
-        unshaken.evaluate(tiny_cnn(), patterns(4), eps=0.1, weights="net.pt")
-    assert not Path("ran").exists()

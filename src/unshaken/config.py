@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from unshaken import settings
 from unshaken.errors import InputError
-from unshaken.parsing import Budget, Deviation, FilePath, ImageSize, Mean
+from unshaken.parsing import Budget, Deviation, FilePath, ImageSize, Mean, ResizeTarget
 from unshaken.settings import About, Count, Positive, Proportion, Role, Settings
 
 FORMAT = 3  # of run folders
@@ -28,7 +28,13 @@ Activation = Annotated[
     About("Of a named network: relu, silu, gelu and others.", Role.OF_MODEL),
 ]
 Weights = Annotated[
-    FilePath | None, About("A safetensors file or a PyTorch checkpoint.", Role.PATH)
+    FilePath | None,
+    About("A safetensors file or a PyTorch checkpoint. FILE:KEY takes one of several.", Role.PATH),
+]
+Output = Annotated[
+    str | None,
+    BeforeValidator(lambda key: None if key is None else str(key)),
+    About("The key or position of the logits, if several outputs could be them.", Role.OF_MODEL),
 ]
 InputMean = Annotated[
     Mean | None,
@@ -40,6 +46,21 @@ InputDeviation = Annotated[
 InputSize = Annotated[
     ImageSize | None,
     About("A side, or HEIGHTxWIDTH. By default it is the model's, or the data's.", Role.OF_DATA),
+]
+ResizedTo = Annotated[
+    ResizeTarget | None,
+    About("As in production: the shorter side, or HEIGHTxWIDTH to stretch.", Role.OF_DATA),
+]
+Crop = Annotated[
+    ImageSize | None, About("As in production: the centre crop after that.", Role.OF_DATA)
+]
+Interpolation = Annotated[
+    Literal["nearest", "bilinear", "bicubic", "lanczos"] | None,
+    About("nearest, bilinear, bicubic or lanczos.", Role.OF_DATA),
+]
+ResizeLibrary = Annotated[
+    Literal["pillow", "torch", "opencv"] | None,
+    About("Whose resize to match: pillow, torch or opencv.", Role.OF_DATA),
 ]
 Seed = Annotated[settings.Seed, About("The seed of all randomness.")]
 Device = Annotated[
@@ -83,6 +104,7 @@ class Config(Settings):
     weights: Weights = None
     mean: InputMean = None
     std: InputDeviation = None
+    output: Output = None
     fine_tune: Annotated[
         bool | None,
         About(
@@ -109,6 +131,10 @@ class Config(Settings):
         ),
     ] = "sample"
     image_size: InputSize = None
+    resize: ResizedTo = None
+    crop: Crop = None
+    interpolation: Interpolation = None
+    resize_library: ResizeLibrary = None
     limit: Annotated[
         Annotated[Count, Field(ge=4)] | None,
         About("Train on only this many images, in the classes' proportions.", Role.OF_DATA),
@@ -228,7 +254,8 @@ class ModelOptions(Settings):
     activation: Activation = None
     mean: InputMean = None
     std: InputDeviation = None
-    trust: Annotated[bool, About("Open a .pt2 file, which can run code.")] = False
+    output: Output = None
+    trust: Annotated[bool, About("Open a TorchScript or .pt2 file, which can run code.")] = False
     network: Annotated[
         Any,
         About("For a run of your own network: that network, as FILE.py:CALLABLE.", flag="--model"),
@@ -237,10 +264,23 @@ class ModelOptions(Settings):
     live: Annotated[bool, About("A run's weights before averaging.")] = False
 
 
-class InputOptions(Settings):
-    """How images reach a model."""
+class ResizeOptions(Settings):
+    """How images are brought to a model's size."""
 
     image_size: InputSize = None
+    resize: ResizedTo = None
+    crop: Crop = None
+    interpolation: Interpolation = None
+    resize_library: ResizeLibrary = None
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(**{name: getattr(settings, name) for name in cls.model_fields})
+
+
+class InputOptions(ResizeOptions):
+    """How images reach a model."""
+
     device: Device = "auto"
 
 

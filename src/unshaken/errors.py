@@ -65,3 +65,9 @@ def choose(kind: str, name: object, options: Mapping[str, T]) -> T:
     if not isinstance(name, str) or name not in options:
         raise unknown(kind, name, options)
     return options[name]
+
+
+def damaged(path: object, error: BaseException) -> InputError:
+    return InputError(
+        f"{path} is cut off or damaged ({first_line(error)}). Copy or download it again."
+    )

@@ -12,6 +12,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     # The model
+    "several-weights": Kind("Several sets of weights"),
     "training-mode": Kind("Training mode"),
     "gradients-off": Kind("Gradients switched off"),
     "softmax-output": Kind("Output of a softmax"),

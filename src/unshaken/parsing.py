@@ -46,6 +46,14 @@ def _parse_size(size: Any) -> Any:
     return height if height == width else (height, width)
 
 
+def _parse_target(size: Any) -> Any:
+    """One side keeps the aspect ratio, and two stretch, even if they are equal."""
+    parsed = _parse_size(size)
+    has_two = isinstance(size, list | tuple) and len(size) == 2
+    has_two |= isinstance(size, str) and not size.strip().isdecimal()
+    return (parsed, parsed) if has_two and isinstance(parsed, int) else parsed
+
+
 def _each(values: Any) -> Any:
     if isinstance(values, str):
         return values.strip("[]()").replace(",", " ").split()
@@ -70,6 +78,7 @@ def _path(value: Any) -> str:
 Budget = Annotated[float, BeforeValidator(parse_eps)]
 ImageSize = Annotated[int | tuple[int, int], BeforeValidator(_parse_size)]
 """The side of a square, or height and width."""
+ResizeTarget = Annotated[int | tuple[int, int], BeforeValidator(_parse_target)]
 FilePath = Annotated[str, BeforeValidator(_path)]
 Mean = Annotated[tuple[Number, ...], BeforeValidator(_each), AfterValidator(_of_unit_pixels)]
 Deviation = Annotated[tuple[Positive, ...], BeforeValidator(_each), AfterValidator(_of_unit_pixels)]

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from unshaken.acceleration.snapshot import check_alike
 from unshaken.runtime import fused
-from unshaken.runtime.hardware import logits_in
 from unshaken.runtime.isolation import duplicate
+from unshaken.runtime.outputs import logits_in
 
 Pair = tuple[str, str]
 """A pair names a convolution, and the BatchNorm that alone reads its output."""

@@ -9,12 +9,12 @@ from typer import Argument, Option
 
 from unshaken.cli import options as o
 from unshaken.cli.options import Text, plain
-from unshaken.config import AttackOptions, InputOptions, ModelOptions
+from unshaken.config import AttackOptions, InputOptions, ModelOptions, ResizeOptions
 
 Pictures = Annotated[list[Path], Argument(help="Picture files, or folders of them.")]
 
 
-@o.with_flags(ModelOptions)
+@o.with_flags(ResizeOptions, ModelOptions)
 def export(
     target: o.Target,
     out: Annotated[Path, Option(help="Ends in .onnx, .pt2 or .safetensors.")],
@@ -22,14 +22,13 @@ def export(
     fingerprints: Annotated[
         bool, Option(help="Include a hash of each training image, for the finding Not a test set.")
     ] = True,
-    image_size: Annotated[Text, Option(help="For a model that does not know its own.")] = None,
     as_json: o.AsJson = False,
     **flags: Any,
 ) -> None:
     """Write a model, with its class names and preprocessing, to a file that runs anywhere."""
     from unshaken import deployment
 
-    options = o.given(**flags, image_size=image_size, overwrite=overwrite)
+    options = o.given(**flags, overwrite=overwrite)
     path = deployment.export(target, out, fingerprints=fingerprints, **options)
     print(json.dumps({"file": str(path)}) if as_json else f"{plain(str(path))} predicts the same.")
 

@@ -28,8 +28,10 @@ Quiet = Annotated[bool, Option("--quiet", help="Show no progress.")]
 Devices = Annotated[
     int | None, Option(help="Share the work between this many GPUs or CPU processes.")
 ]
-Trust = Annotated[bool, Option("--trust", help="Open a .pt2 file, which can run code.")]
-Target = Annotated[str, Argument(help="A run folder, a .pt2 file or a model's name.")]
+Trust = Annotated[
+    bool, Option("--trust", help="Open a TorchScript or .pt2 file, which can run code.")
+]
+Target = Annotated[str, Argument(help="A run folder, a model file or a model's name.")]
 Norm = Annotated[Text, Option(help="Such as linf or l2. Default: the run's, or linf.")]
 
 

@@ -1,7 +1,8 @@
 """Check tensors and arrays, and bring them to one layout."""
 
-from collections.abc import Iterable
-from typing import Any
+import math
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -37,6 +38,12 @@ def from_blocks(blocks: Iterable[Any], labels: Iterable[Any]) -> Images:
     if image_buffer is None:
         raise InputError("The data holds no images.")
     return _paired(image_buffer, **read_labels(np.concatenate(list(labels))))
+
+
+def blocks_of(file: IO[bytes], shape: tuple[int, ...], dtype: Any) -> Iterator[np.ndarray]:
+    """Read records of one shape from here to the end of the file, a block at a time."""
+    while raw := file.read(block_size(shape) * math.prod(shape) * np.dtype(dtype).itemsize):
+        yield np.frombuffer(raw, dtype).reshape(-1, *shape)
 
 
 def mixed_images(near: int) -> InputError:

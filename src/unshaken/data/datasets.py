@@ -1,9 +1,9 @@
-"""Read a PyTorch `Dataset` or `DataLoader` once, in bounded memory."""
+"""Read a `DataLoader`, or anything that has items, once, in bounded memory."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -24,31 +24,56 @@ from unshaken.data.arrays import from_blocks, mixed_images, read_pixels
 from unshaken.data.decoding import GREY_MODES, as_shown
 from unshaken.data.images import Images
 from unshaken.data.labels import tidy
+from unshaken.data.picture_files import SURVEYED, resize_for
 from unshaken.data.resize import Resize
+from unshaken.data.rows import image_and_label, label_names
 from unshaken.errors import InputError
 
 ITEMS_PER_BLOCK = 64
 INDIRECT_MODES = ("P", "PA", "CMYK", "YCbCr", "1", "I;16")  # raw values are not colours
 
 
-def from_dataset(data: Dataset[Any] | DataLoader[Any], resize: Resize | None) -> Images:
+def from_dataset(data: Any, resize: Resize | None) -> Images:
     labels, index = [], None
     if isinstance(data, DataLoader):
         data, index = _in_order(data)
 
     def blocks() -> Iterator[Any]:
         for batch in data if isinstance(data, DataLoader) else _batches(data, resize):
-            images, classes = _pair(batch)
+            images, classes = image_and_label(batch)
             labels.append(np.asarray(classes.cpu() if torch.is_tensor(classes) else classes))
             yield images
 
     images = from_blocks(blocks(), labels)
     if index is not None and len(index) != len(images):  # its collate_fn drops or adds images
         index = None
-    return replace(images, index=index, **_class_names(data))
+    if resize and isinstance(data, DataLoader):  # items were resized as they were read
+        images = resize.lazily(images)
+    return replace(images, index=index, **({} if images.class_names else _class_names(data)))
 
 
-def refuse_randomness(data: Dataset[Any] | DataLoader[Any]) -> None:
+def has_items(data: object) -> bool:
+    kind = type(data)
+    indexed = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+    is_array = hasattr(kind, "__array__") or isinstance(data, Mapping | bytes)
+    return isinstance(data, Dataset | DataLoader) or (indexed and not is_array)
+
+
+def picture_resize(rows: Any) -> Callable[[int | None], Resize] | None:
+    """Rows of pictures get the default size that the same pictures would get as files."""
+    images = (image_and_label(row)[0] for row in islice(_items(rows), SURVEYED))
+    pictures = takewhile(lambda image: isinstance(image, Image.Image), images)
+    if not (found := [(each.size[::-1], each.mode) for each in map(as_shown, pictures)]):
+        return None
+
+    def resize(channels: int | None) -> Resize:
+        modes = (image_and_label(row)[0].mode for row in _items(rows))
+        return resize_for([size for size, _ in found], modes, channels)
+
+    return resize
+
+
+def refuse_randomness(data: Any) -> None:
     """Refuse random transforms and weighted samplers, since training reads each image only once."""
     if isinstance(data, DataLoader) and isinstance(data.sampler, WeightedRandomSampler):
         raise InputError(
@@ -58,7 +83,9 @@ def refuse_randomness(data: Dataset[Any] | DataLoader[Any]) -> None:
     dataset = data.dataset if isinstance(data, DataLoader) else data
     if isinstance(dataset, IterableDataset):
         return
-    first, again = ([_pair(item)[0] for item in islice(_items(dataset), 16)] for _ in range(2))
+    first, again = (
+        [image_and_label(item)[0] for item in islice(_items(dataset), 16)] for _ in range(2)
+    )
     if not all(map(np.array_equal, first, again)):
         raise InputError(
             "The dataset returns a different image each time it is asked. Training reads it once "
@@ -91,9 +118,11 @@ def _in_order(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Tensor | None]:
 
 
 def _class_names(data: Any) -> dict[str, Any]:
-    """Return an ImageFolder's class names, since its labels depend on the folders it found."""
+    """Return any class names. An ImageFolder's labels depend on the folders that it found."""
     while isinstance(data, DataLoader | Subset):
         data = data.dataset
+    if stated := label_names(data):
+        return {"class_names": tuple(map(tidy, stated))}
     folders = sys.modules.get(
         "torchvision.datasets.folder"
     )  # slow to import, so use it only if loaded
@@ -107,17 +136,20 @@ def _class_names(data: Any) -> dict[str, Any]:
 
 
 def _items(dataset: Any) -> Iterator[Any]:
-    if isinstance(dataset, IterableDataset):
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
         return iter(dataset)
     return (dataset[position] for position in range(len(dataset)))
 
 
 def _batches(dataset: Dataset[Any], resize: Resize | None) -> Iterator[tuple[Any, Any]]:
     items, read = _items(dataset), 0
-    while block := [_pair(item) for item in islice(items, ITEMS_PER_BLOCK)]:
+    while block := [image_and_label(item) for item in islice(items, ITEMS_PER_BLOCK)]:
         images, labels = zip(*block, strict=True)
         if resize and not read and not resize.channels and isinstance(images[0], Image.Image):
-            modes = (getattr(_pair(item)[0], "mode", "") for item in _inspectable(dataset, block))
+            modes = (
+                getattr(image_and_label(item)[0], "mode", "")
+                for item in _inspectable(dataset, block)
+            )
             grey = all(mode in GREY_MODES for mode in modes)
             resize = resize.but(channels=1 if grey else 3)
         if resize:  # one by one, since their sizes may differ
@@ -147,9 +179,3 @@ def _resized_image(image: Any, resize: Resize, position: int) -> torch.Tensor:
         (image if torch.is_tensor(image) else np.asarray(image))[None], offset=position
     )
     return resize.batch(pixels)[0]
-
-
-def _pair(item: Any) -> tuple[Any, Any]:
-    if not isinstance(item, tuple | list) or len(item) < 2:
-        raise InputError("The dataset must return (image, label) pairs.")
-    return item[0], item[1]

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from unshaken.data.labels import tidy
+from unshaken.data.listing import PICTURE, Listing
 from unshaken.data.split_names import SPLITS, split_named
+from unshaken.data.tables import list_table
 from unshaken.errors import InputError, listing
 
 IGNORED = {"__macosx", "@eadir", "$recycle.bin", "__pycache__"}
@@ -29,17 +30,8 @@ OUR_FILES = (
     (ATTEMPTS,),
 )
 
-PICTURE = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgpn]m|jp2|avif|hei[cf])$", re.I)
-
-
-@dataclass
-class Listing:
-    """A listing holds the path and class name of each picture, by split."""
-
-    splits: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
-    classes: set[str] = field(default_factory=set)
-    """These come from all splits, so a class that one split lacks does not shift its labels."""
-    from_folders: bool = False
+TABLES = (".csv", ".tsv", ".txt")
+UNLABELLED = {"images", "image", "imgs", "img", "unknown", "unlabeled", "unlabelled"}
 
 
 def list_folder(root: Path) -> Listing:
@@ -52,7 +44,11 @@ def list_folder(root: Path) -> Listing:
                 "train, val or test, or out of the folder."
             )
     for split, folder in (splits or {"all": root}).items():
-        classes = _classes(folder)
+        listed = _listed_classes(folder)
+        if not listed and split == "test" and "val" in splits and _has_no_classes(folder):
+            continue  # a competition keeps these labels to itself
+        classes = listed or _classes(folder)
+        found.from_folders &= not (listed and not splits)
         found.classes |= classes.keys()
         if pairs := [(path, name) for name, paths in classes.items() for path in paths]:
             found.splits[split] = pairs
@@ -98,6 +94,39 @@ def _split_folders(root: Path) -> dict[str, Path]:
         names = listing(folder.name for folder in folders)
         raise InputError(f"Two of {names} in {root} name the same split. Keep only one.")
     return splits
+
+
+def _has_no_classes(folder: Path) -> bool:
+    names = {entry.name.casefold() for entry in _visible(folder) if entry.is_dir()}
+    return len(names) == 1 and names <= UNLABELLED
+
+
+def _listed_classes(folder: Path) -> dict[str, list[str]]:
+    """Pictures that lie in no class folders may have a list of their labels beside them."""
+    entries, classes = _visible(folder), dict[str, list[str]]()
+    if not _has_no_classes(folder) and any(entry.is_dir() for entry in entries):
+        return classes
+    lists, refusals = {}, []
+    for entry in entries:
+        if entry.name.casefold().endswith(TABLES) and entry.name != ATTEMPTS and _lists(entry):
+            try:
+                lists[entry.name] = list_table(Path(entry))
+            except InputError as error:
+                refusals.append(error)
+    if refusals and not lists:
+        raise refusals[0]
+    if len(lists) > 1 or any(len(each.splits) > 1 for each in lists.values()):
+        raise InputError(f"{folder} is labelled by {listing(lists)}. Give one list as the data.")
+    for found in lists.values():
+        for path, name in chain(*found.splits.values()):
+            classes.setdefault(name, []).append(path)
+    return classes
+
+
+def _lists(entry: os.DirEntry[str]) -> bool:
+    """Return whether a text file names pictures, which a licence or a readme does not."""
+    with Path(entry).open(errors="replace") as file:
+        return any(map(PICTURE.search, re.split(r"[\s,;|\"]", file.read(2**12))))
 
 
 def _classes(folder: Path) -> dict[str, list[str]]:

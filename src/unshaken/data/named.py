@@ -14,8 +14,9 @@ from filelock import FileLock
 
 from unshaken.data.arrays import from_arrays
 from unshaken.data.augment import FROM_FILES
-from unshaken.data.folders import Listing, list_folder
+from unshaken.data.folders import list_folder
 from unshaken.data.images import Images
+from unshaken.data.listing import Listing
 from unshaken.data.npz import npz_splits
 from unshaken.data.resize import Resize
 from unshaken.data.source import Source

@@ -1,6 +1,6 @@
 """Read the splits of an .npz file, a block at a time."""
 
-import math
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -11,23 +11,30 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from unshaken.data.arrays import from_blocks
-from unshaken.data.images import Images, block_size
+from unshaken.data.arrays import blocks_of, from_blocks
+from unshaken.data.headings import key_for
+from unshaken.data.images import Images
+from unshaken.data.split_names import SPLITS
 from unshaken.errors import InputError
 
-KEYS = [
-    *((split, f"x_{split}", f"y_{split}") for split in ("train", "val", "test")),
-    ("all", "image", "label"),  # as the published sets of generated images have them
-    ("all", "x", "y"),
-]
+UNNAMED = {"arr_0": "x", "arr_1": "y"}  # as numpy.savez(file, images, labels) calls them
 
 
 def npz_splits(path: Path) -> dict[str, Callable[[], Images]]:
     with _errors_with_path(path), zipfile.ZipFile(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
-    found = {split: (x, y) for split, x, y in KEYS if x in keys and y in keys}
-    halves = any((x in keys) != (y in keys) for _, x, y in KEYS if x.startswith("x"))
-    if not found or halves:
+    by_split: dict[str, dict[str, str]] = {}
+    for key in keys:
+        words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", key)
+        split = next((SPLITS[word.lower()] for word in words if word.lower() in SPLITS), "all")
+        rest = "".join(word for word in words if word.lower() not in SPLITS)
+        by_split.setdefault(split, {})[UNNAMED.get(key, rest)] = key
+    pairs = {
+        split: [named[name] for role in ("image", "label") if (name := key_for(role, named))]
+        for split, named in by_split.items()
+    }
+    found = {split: pair for split, pair in pairs.items() if len(pair) == 2}
+    if not found or any(len(pair) == 1 for split, pair in pairs.items() if split != "all"):
         raise InputError(
             f"{path} holds {', '.join(keys) or 'nothing'}. Save it with x_train, y_train, x_test "
             "and y_test, with x and y, or with image and label."
@@ -48,8 +55,7 @@ def _blocks(arrays: np.lib.npyio.NpzFile, key: str) -> Iterator[np.ndarray]:
         if by_column or dtype.hasobject or len(shape) < 3:  # not a run of whole images
             yield arrays[key]
             return
-        while raw := member.read(block_size(shape[1:]) * math.prod(shape[1:]) * dtype.itemsize):
-            yield np.frombuffer(raw, dtype).reshape(-1, *shape[1:])
+        yield from blocks_of(member, shape[1:], dtype)
 
 
 @contextmanager

@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 from torch import Tensor
 
 from unshaken.data import decoding
 from unshaken.data.decoding import UnreadableError
 from unshaken.data.image_buffer import ImageBuffer
 from unshaken.data.images import Images, Rows, block_size, fingerprint
-from unshaken.data.resize import Box, Resize
+from unshaken.data.resize import Box, Pair, Resize
 from unshaken.distributed import SINGLE_PROCESS, World
 from unshaken.errors import InputError, listing
 from unshaken.progress import Display
@@ -108,8 +108,9 @@ class Pictures:
         return [self.paths[row] for row in rows.tolist()]
 
     def _decode(self, file: str | io.BytesIO) -> Image.Image:
-        with decoding.opened(file) as picture:
-            return decoding.as_shown(picture, OVERSAMPLING * max(self.resize.sides))
+        least = None if self.resize.library else OVERSAMPLING * max(self.resize.sides)
+        with decoding.opened(file) as picture:  # a library is matched to the pixel
+            return decoding.as_shown(picture, least)
 
     def _read_resized(self, path: str) -> Tensor:
         return self.resize.picture(self._decode(path))
@@ -147,14 +148,17 @@ def read_files(images: Images, display: Display, world: World, keep: bool = True
 
 
 def usual_resize(paths: Sequence[str], channels: int | None) -> Resize:
-    """Keep the pictures' size if they share a modest one, and use grey only if all are grey."""
     surveyed = paths[:: max(1, len(paths) // SURVEYED)]
-    sizes = [*_from_headers(surveyed, _upright_size)] or [(USUAL_SIDE, USUAL_SIDE)]
-    size = sizes[0]
+    modes = _from_headers([*surveyed, *paths], lambda picture: picture.mode)
+    return resize_for([*_from_headers(surveyed, decoding.upright_size)], modes, channels)
+
+
+def resize_for(sizes: list[Pair], modes: Iterable[str], channels: int | None) -> Resize:
+    """Keep the pictures' size if they share a modest one, and use grey only if all are grey."""
+    size = sizes[0] if sizes else (USUAL_SIDE, USUAL_SIDE)
     if len(set(sizes)) > 1 or max(size) > LARGEST_OWN_SIDE:
         size = (min(USUAL_SIDE, statistics.median_low(map(min, sizes))),) * 2
     if channels is None:
-        modes = _from_headers([*surveyed, *paths], lambda picture: picture.mode)
         channels = 1 if all(mode in decoding.GREY_MODES for mode in modes) else 3
     return Resize(size=size, channels=channels)
 
@@ -165,12 +169,6 @@ def _from_headers(paths: Sequence[str], read: Callable[[Image.Image], T]) -> Ite
             with decoding.opened(path) as picture:
                 value = read(picture)
             yield value
-
-
-def _upright_size(picture: Image.Image) -> tuple[int, int]:
-    """Return the height and width after EXIF rotation."""
-    sideways = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return picture.size if sideways else (picture.height, picture.width)
 
 
 def _content(path: str) -> bytes:

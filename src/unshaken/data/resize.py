@@ -25,7 +25,7 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 
 
 class Resize(Settings):
-    """A resize followed by a centre crop. An image of the right size is left as it is.
+    """A resize followed by a centre crop.
 
     Runs and exports store these fields, so a default or a value never changes its meaning.
     """
@@ -37,23 +37,28 @@ class Resize(Settings):
     stretch: bool = False
     """Resize both sides to fit, and crop nothing unless `shares` says so."""
     interpolation: Interpolation = "bilinear"
-    library: Literal["pillow", "torch"] | None = None
-    """This library's resize is matched to the pixel. Each clips and breaks ties differently."""
+    library: Literal["pillow", "torch", "opencv"] | None = None
+    """This library's resize is matched to the pixel. Each clips and breaks ties differently,
+    and OpenCV does not blur as it shrinks."""
     shares: tuple[Kept, Kept] | None = None
     """These replace `kept` with one fraction each for height and width, also under `stretch`."""
-    fit: Literal["cover", "inside", "crop-first"] = "cover"
+    fit: Literal["cover", "inside", "crop-first", "crop-only"] = "cover"
     """Resize to cover size / kept, or to lie inside it, or crop first and resize what is kept."""
     fill: Annotated[tuple[Level, ...], Field(min_length=1)] = (0,)
     """This is the colour of the border."""
     size_rounding: Rounding = "down"
     corner_rounding: Rounding = "nearest"
     """Libraries differ in these two, and either can move the whole image by a pixel."""
+    skips_right_size: bool = True
+    """An image that has the final size already is left as it is."""
 
     @property
     def sides(self) -> tuple[int, int]:
         return (self.size, self.size) if isinstance(self.size, int) else self.size
 
     def __str__(self) -> str:
+        if self.fit == "crop-only":
+            return f"cropped to {self.sides[0]} x {self.sides[1]}"
         how = "stretched" if self.stretch else "resized"
         if self.fit == "inside" or max(self._shares) > 1:
             how += " and padded"
@@ -66,7 +71,7 @@ class Resize(Settings):
         if box:
             return self._bytes(picture.resize(self.sides[::-1], self._resampling, box))
         only_torch_can = (self.library, self.interpolation) == ("torch", "nearest")
-        if picture.size[::-1] == self.sides or only_torch_can:
+        if self._skips(picture.size[::-1]) or only_torch_can or self.library == "opencv":
             return self.batch(self._bytes(picture)[None])[0]
         if self.fit == "crop-first":
             picture = picture.crop(_corners(*self._first_crop(picture.height, picture.width)))
@@ -84,13 +89,16 @@ class Resize(Settings):
 
     def batch(self, pixels: Tensor) -> Tensor:
         """Resize a batch of bytes or floats, keeping its dtype."""
-        if pixels.shape[2:] != self.sides:
+        if not self._skips(pixels.shape[2:]):
             if self.fit == "crop-first":
                 down, across = self._first_crop(*pixels.shape[2:])
                 pixels = pixels[:, :, down, across]
             resized, (down, across) = self.plan(*pixels.shape[2:])
             floats = as_floats(pixels)
-            if self.library:  # both resize bytes, which clip after the first pass too
+            if self.library in (
+                "pillow",
+                "torch",
+            ):  # both resize bytes, which clip after the first pass too
                 floats = self._interpolated(floats, (floats.shape[2], resized[1])).clamp(0, 1)
             floats = self._interpolated(floats, resized)[:, :, down, across].clamp(0, 1)
             pixels = (floats if pixels.is_floating_point() else (floats * 255).round()).to(pixels)
@@ -100,7 +108,8 @@ class Resize(Settings):
 
     def lazily(self, images: Images) -> Images:
         """Return images that are resized as they are read."""
-        if self.batch(images.read(slice(1))).shape[1:] == images.shape:
+        same = self.batch(images.read(slice(1))).shape[1:] == images.shape
+        if same and self.skips_right_size:
             return images
         return replace(images, pixels=_Resized(images.packed(), self), rows=None)
 
@@ -108,6 +117,9 @@ class Resize(Settings):
         """Return the size after resizing, and the rows and columns that the crop then keeps."""
         resized = self._resized(height, width)
         return resized, self._centre(self.sides, resized)
+
+    def _skips(self, size: tuple[int, ...]) -> bool:
+        return self.skips_right_size and size == self.sides
 
     @property
     def _shares(self) -> tuple[float, float]:
@@ -123,6 +135,8 @@ class Resize(Settings):
             planes = map(Image.fromarray, floats.flatten(0, 1).float().numpy(force=True))
             resized = np.array([plane.resize(size[::-1], self._resampling) for plane in planes])
             return torch.from_numpy(resized).view(*floats.shape[:2], *size).to(floats)
+        if self.library == "opencv":
+            return F.interpolate(floats, size, mode=self.interpolation)
         modes = {"nearest": "nearest-exact", "lanczos": "bicubic"}
         mode, smooth = modes.get(self.interpolation), self.interpolation != "nearest"
         return F.interpolate(floats, size, mode=mode or self.interpolation, antialias=smooth)
@@ -130,6 +144,8 @@ class Resize(Settings):
     def _resized(self, height: int, width: int) -> Pair:
         if self.fit == "crop-first":
             return self.sides
+        if self.fit == "crop-only":
+            return height, width
         rows, columns = (
             max(1, int(side / share + 1e-6))
             for side, share in zip(self.sides, self._shares, strict=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
-from unshaken.data.folders import Listing
 from unshaken.data.images import Images
 from unshaken.data.labels import numbered
+from unshaken.data.listing import Listing
 from unshaken.data.picture_files import Pictures, usual_resize
 from unshaken.data.resize import Resize
 from unshaken.errors import InputError
@@ -30,13 +30,15 @@ class Source:
     `eps` has a budget for each norm that has a usual one.
     """
     own_resize: Callable[[int | None], Resize] | None = None
-    """For picture files, this chooses a resize, given the model's channel count."""
+    """For pictures, this chooses a resize, given the model's channel count."""
     resize: Resize | None = None
     numbered: bool = False
     """The data has its own class numbers, which apply when the names cannot be matched."""
     check_for_training: Callable[[], None] = lambda: None
     from_folders: bool = False
     """The classes are folders, which other tools number in alphabetical order."""
+    has_files: bool = False
+    """Each image is a picture file of its own."""
 
     @classmethod
     def of_files(cls, listing: Listing, name: str, order: tuple[str, ...] | None = None) -> Self:
@@ -51,7 +53,7 @@ class Source:
         every = [path for split in sorted(listing.splits) for path, _ in listing.splits[split]]
         own_resize = partial(usual_resize, every)
         readers = {split: partial(read, split) for split in listing.splits}
-        return cls(readers, name, {}, own_resize, from_folders=listing.from_folders)
+        return cls(readers, name, {}, own_resize, from_folders=listing.from_folders, has_files=True)
 
     @classmethod
     def of_arrays(cls, splits: Mapping[str, Callable[[], Images]], name: str | None) -> Self:
@@ -78,8 +80,7 @@ class Source:
             if split in self.splits:
                 if self.own_resize:
                     return self.splits[split](self.resize or self.own_resize(None))
-                images = self.splits[split](self.resize)
-                return self.resize.lazily(images) if self.resize else images
+                return self.splits[split](self.resize)
         raise InputError(
             f"{self.name} has no training images. Add a train split, or x_train and y_train."
         )
@@ -93,5 +94,5 @@ class Source:
         return Threat.parse(eps, norm)
 
 
-def _whole(read: Callable[[], Images], _: Resize | None) -> Images:
-    return read()
+def _whole(read: Callable[[], Images], resize: Resize | None) -> Images:
+    return resize.lazily(read()) if resize else read()

@@ -6,39 +6,17 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from unshaken.data.folders import PICTURE, Listing
+from unshaken.data.headings import HEADINGS, plain_heading
 from unshaken.data.labels import tidy
-from unshaken.data.split_names import split_named
+from unshaken.data.listing import PICTURE, Listing
+from unshaken.data.split_column import BLANKS, Row, row_splits, without_decimals
 from unshaken.errors import InputError, listing
 
 MAX_BYTES = 2**30
-HEADINGS = {  # from the best name down, without case, spaces and underscores
-    "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagename", "image"),
-    "label": ("label", "labels", "class", "classname", "category", "target", "y"),
-    "split": ("split", "subset", "set", "partition"),
-}
-FLAGS = {
-    **dict.fromkeys(("1", "true", "t", "yes", "y", "x"), True),
-    **dict.fromkeys(("0", "false", "f", "no", "n"), False),
-}
-SHORT_NAMES = {
-    **dict.fromkeys(("tr", "trn"), "train"),
-    **dict.fromkeys(("va", "vl", "vld"), "val"),
-    **dict.fromkeys(("te", "ts", "tst"), "test"),
-}
-# These words leave a split's meaning as it is. Any other may change it, as in pcr_test or test rig.
-PLAIN_SPLIT = re.compile(
-    r"(?:is|in|for|as|used?|public|private|internal|external|official|final)*"
-    r"(train(?:ing|val)?|trn|val(?:id|idation)?|dev|eval(?:uation)?|test(?:ing)?|tst|h[eo]ldout)"
-    r"(?:(?:data|set|subset|split|fold|flag|only|img|image|sample|example|row)s?)*"
-)
-SPLIT_HINTS = {"split", "fold", "set", "subset", "dataset", "partition", "usage", "phase", "mode"}
-MOST_SPLIT_NAMES = 8  # a column with more values holds paths or notes
-BLANKS = {"", "nan", "na", "n/a", "#n/a", "null"}
-
-Row = tuple[int, list[str]]
+MOST_DEPTH = 3  # of the folder that holds the pictures, below the list's own
 
 
 def list_table(file: Path) -> Listing:
@@ -46,8 +24,9 @@ def list_table(file: Path) -> Listing:
     rows = _rows(file)
     columns, headings, body = _columns(rows, file)
     # Pictures come first, so that a line of totals or notes is not blamed on the split column.
-    pictures = [_picture(row, columns, file) for row in body]
-    splits = _splits(columns, headings, body, file)
+    folder = _picture_folder(file.parent, [cells[columns["path"] :][:1] for _, cells in body[:8]])
+    pictures = [_picture(row, columns, file, folder) for row in body]
+    splits = row_splits(columns, headings, body, file)
     found, spellings, lines = Listing(), dict[str, str](), dict[str, tuple[int, str, str]]()
     for (line, _), (path, name), split in zip(body, pictures, splits, strict=True):
         place = f"{file}, line {line}"
@@ -71,7 +50,26 @@ def list_table(file: Path) -> Listing:
     return found
 
 
-def _picture(row: Row, columns: dict[str, int], file: Path) -> tuple[str, str]:
+def _picture_folder(start: Path, first_rows: list[list[str]]) -> Path:
+    """Return the list's own folder, or else the only one below it that has the first pictures."""
+    names, folders = [name.replace("\\", "/") for row in first_rows for name in row], [start]
+    if any(os.path.isfile(start / name) for name in names):  # noqa: PTH113 (any length)
+        return start
+    for _ in range(MOST_DEPTH):
+        folders = [Path(e) for each in folders for e in _scanned(each) if e.is_dir()]
+        found = [each for each in folders if all(os.path.isfile(each / n) for n in names)]  # noqa: PTH113
+        if found:
+            return found[0] if len(found) == 1 else start
+    return start
+
+
+def _scanned(folder: Path) -> list[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return [entry for entry in entries if not entry.name.startswith((".", "__"))]
+    return []
+
+
+def _picture(row: Row, columns: dict[str, int], file: Path, folder: Path) -> tuple[str, str]:
     """Return a row's path and class name."""
     place, cells = f"{file}, line {row[0]}", row[1]
     cell = {key: cells[at] if at < len(cells) else "" for key, at in columns.items()}
@@ -85,113 +83,7 @@ def _picture(row: Row, columns: dict[str, int], file: Path) -> tuple[str, str]:
         raise InputError(
             f"{place} has the label {name!r}. Write it as {name[:-4]} or {name[:-4]}000."
         )
-    return _existing(file.parent, cell["path"], place), _whole(name)
-
-
-def _splits(columns: dict[str, int], headings: list[str], body: list[Row], file: Path) -> list[str]:
-    """Return each row's split. The column is recognised by its heading, or else by its values."""
-
-    def column(at: int) -> list[str]:
-        return [cells[at] if at < len(cells) else "" for _, cells in body]
-
-    found = {}
-    if "split" in columns:
-        found[headings[columns["split"]]] = column(columns["split"])
-    else:
-        for at, heading in enumerate(headings):
-            if at in columns.values() or len(set(cells := column(at))) < 2:
-                continue
-            if _holds_splits(heading, set(cells)):
-                found[heading] = cells
-            elif names := _flagged_splits(heading, cells, file):
-                found[heading] = names
-    readings = [_named_splits(names, heading, body, file) for heading, names in found.items()]
-    if any(reading != readings[0] for reading in readings):
-        raise InputError(
-            f"In {file}, the columns {listing(found)} name different splits. "
-            "Call the right one split."
-        )
-    return readings[0] if readings else ["all"] * len(body)
-
-
-def _words(text: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", text)]
-
-
-def _whole(cell: str) -> str:
-    """Drop the .0 that pandas and spreadsheets give whole numbers."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
-
-
-def _plain_split(text: str) -> str | None:
-    """Return the split of a text that says nothing else, such as istrain or Public Test."""
-    match = PLAIN_SPLIT.fullmatch("".join(_words(text)))
-    return _split_of(match[1]) if match else None
-
-
-def _split_of(name: str) -> str | None:
-    name = re.sub(r"(?i)held(?=[ _-]?out)", "hold", name)
-    return SHORT_NAMES.get(name.casefold()) or split_named(name)
-
-
-def _holds_splits(heading: str, values: set[str]) -> bool:
-    """Return whether a column is meant to name splits, even if some values name none."""
-    values = {value for value in values if value.casefold() not in BLANKS}
-    named = {_split_of(value) for value in values}
-    if None not in named and len(named) > 1:
-        return True
-    if SPLIT_HINTS.intersection(_words(heading)):
-        return any(named)
-    if len(values) > MOST_SPLIT_NAMES:
-        return False
-    # Among other values, train may be a vehicle, tr a language, and test rig a place.
-    plain = {_plain_split(value) for value in values if value.casefold() != "train"}
-    return any(plain) or named == {"train"} or len(set(map(split_named, values)) - {None}) > 1
-
-
-def _flagged_splits(heading: str, cells: list[str], file: Path) -> list[str] | None:
-    """Read the flags under a heading like is_test. Refuse those that could be something else."""
-
-    def unclear(reason: str) -> InputError:
-        return InputError(
-            f"In {file}, {heading} {reason}. Add a column called split, with train, val or test, "
-            "or rename this one."
-        )
-
-    keys = [_whole(cell.casefold()) for cell in cells]
-    values, words = set(keys) - BLANKS, _words(heading)
-    mentioned = set(map(_plain_split, words)) - {None}
-    question = words[:1] in (["is"], ["in"])
-    if not (marked := _plain_split(heading)):
-        suggestive = "split" in words or len(mentioned) > 1 or (mentioned and question)
-        if suggestive and 0 < len(values) <= MOST_SPLIT_NAMES:
-            raise unclear("may mark a split, but does not say which images are for training")
-        return None
-    if strange := values - FLAGS.keys():
-        if len(values) > 2 and not question and strange == values:  # such as names of lab tests
-            return None
-        raise unclear(f"may mark a split, but {min(strange)!r} is not a flag such as 1 or 0")
-    if BLANKS.intersection(keys) and not all(FLAGS[value] for value in values):
-        raise unclear("has blank cells, which may mean yes or no")
-    flags = [FLAGS.get(key, False) for key in keys]
-    if len(set(flags)) < 2:
-        return None
-    if marked == "val" and 2 * sum(flags) > len(flags):
-        raise unclear("may mark validation images, or sound ones")
-    return [marked if flag else "test" if marked == "train" else "train" for flag in flags]
-
-
-def _named_splits(names: list[str], heading: str, body: list[Row], file: Path) -> list[str]:
-    splits = {}
-    for name, (line, _) in zip(names, body, strict=True):
-        if name not in splits:
-            if (split := _split_of(name)) is None:
-                raise InputError(
-                    f"{file}, line {line}: the split must be train, val or test, not {name!r}. "
-                    f"Correct it, or remove the column {heading!r}."
-                )
-            splits[name] = split
-    return [splits[name] for name in names]
+    return _existing(folder, cell["path"], place), without_decimals(name)
 
 
 def _rows(file: Path) -> list[Row]:
@@ -232,8 +124,10 @@ def _columns(rows: list[Row], file: Path) -> tuple[dict[str, int], list[str], li
     """Return the position of each known column, the headings, and the rows below them."""
     above: list[str] = []
     for position, (_, cells) in enumerate(rows):
-        plain = [re.sub(r"[\s_-]", "", cell).casefold() for cell in cells]
-        named = {key: [n for n in names if n in plain] for key, names in HEADINGS.items()}
+        plain = [*map(plain_heading, cells)]
+        named = {
+            key: [n for n in HEADINGS[key] if n in plain] for key in ("path", "label", "split")
+        }
         if named["path"] and named["label"]:
             best = [names[0] for names in named.values() if names]
             if twice := [name for name in best if plain.count(name) > 1]:
@@ -242,8 +136,11 @@ def _columns(rows: list[Row], file: Path) -> tuple[dict[str, int], list[str], li
             return columns, cells, _rectangular(rows[position + 1 :], cells, file)
         filled = [at for at, cell in enumerate(cells) if cell]
         if paths := [at for at in filled if _names_picture(file.parent, cells[at])]:
-            if len(paths) == 1 and len(filled) == 2 and not any(map(_is_split, above)):
-                columns = {"path": paths[0], "label": sum(filled) - paths[0]}
+            others = [at for at in filled if at not in paths]
+            if len(others) == 5 and not above and all(cells[at].isdecimal() for at in others[1:]):
+                others = others[:1]  # and a bounding box
+            if len(paths) == len(others) == 1 and not any(map(_is_split, above)):
+                columns = {"path": paths[0], "label": others[0]}
                 return columns, [], _rectangular(rows[position:], cells, file)
             break
         above = cells

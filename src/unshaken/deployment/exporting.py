@@ -10,17 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unshaken import models
-from unshaken.config import FROM_PYTHON, ModelOptions
+from unshaken.config import FROM_PYTHON, ModelOptions, ResizeOptions
 from unshaken.data import Resize
 from unshaken.deployment.formats import FORMATS
 from unshaken.errors import InputError, TrainingError, choose, first_line
 from unshaken.models import Provenance
 from unshaken.models.metadata import Metadata
+from unshaken.models.preprocessing import overridden
 from unshaken.progress import Display
 from unshaken.runs import files, is_run
 from unshaken.runs.loaded_model import AnyModel, LoadedModel
 from unshaken.runtime import duplicate, isolated
-from unshaken.runtime.hardware import at_least_two, logits_in
+from unshaken.runtime.hardware import at_least_two
+from unshaken.runtime.outputs import logits_in
 from unshaken.settings import with_keywords
 
 CHECKED_BATCH_SIZES = (1, 3, 8)
@@ -28,12 +30,11 @@ RUN_FILES = ("best", "last", "state", "seen", "splits", "parts", "gallery")
 TOLERANCE = 1e-3  # of the logits' spread
 
 
-@with_keywords(ModelOptions)
+@with_keywords(ResizeOptions, ModelOptions)
 def export(
     model: AnyModel,
     out: str | PathLike[str],
     *,
-    image_size: int | tuple[int, int] | None = None,
     overwrite: bool = False,
     fingerprints: bool = True,
     **settings: Any,
@@ -48,12 +49,13 @@ def export(
     write = choose("export format", path.suffix.lower(), FORMATS)
     _check_free(path, overwrite)
     with isolated(0, torch.device("cpu")):
-        resize = _resize(loaded, image_size)
+        resize = _resize(loaded, stated := ResizeOptions(**ResizeOptions.take(settings)))
         shape = (resize.channels or 3, *resize.sides)
         network = duplicate(loaded.spec.as_saved(shape)).to("cpu", torch.float32).eval()
         images = _test_images(shape)
         preprocessing = loaded.preprocessing_with(models.count_classes(network, images[:2]))
         known = preprocessing.knows_resizing and preprocessing.resize is not None
+        known |= bool(stated.resize or stated.crop)
         provenance = _provenance(loaded, fingerprints)
         preprocessing = preprocessing.but(resize=resize, knows_resizing=known)
         metadata = Metadata(preprocessing=preprocessing, provenance=provenance, **_names(loaded))
@@ -69,7 +71,7 @@ def export(
             ) from error
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write(path, content)
-    for finding in provenance.found:
+    for finding in (*provenance.found, *loaded.spec.findings):
         Display().say(f"! {finding}")
     return path
 
@@ -94,12 +96,10 @@ def _provenance(loaded: LoadedModel, fingerprints: bool) -> Provenance:
     return provenance
 
 
-def _resize(loaded: LoadedModel, size: object) -> Resize:
-    resize = loaded.preprocessing.resize
-    if resize is None and size is None:
+def _resize(loaded: LoadedModel, stated: ResizeOptions) -> Resize:
+    if (resize := overridden(loaded.preprocessing.resize, stated)) is None:
         raise InputError(f"{loaded.name} does not say what images it takes. Give image_size.")
-    resize = resize or Resize(size=size, channels=loaded.spec.channels or 3)
-    return resize if size is None else resize.but(size=size)
+    return resize if resize.channels else resize.but(channels=loaded.spec.channels or 3)
 
 
 def _names(loaded: LoadedModel) -> dict[str, str | None]:

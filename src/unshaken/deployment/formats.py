@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from unshaken.errors import require
 from unshaken.models import Standardised
 from unshaken.models.calibration import temperature_of
+from unshaken.models.layers import network_of
+from unshaken.models.matching import published_names
 from unshaken.models.metadata import Metadata, WeightsMetadata
 from unshaken.runs.files import snapshot
-from unshaken.runtime import duplicate
-from unshaken.runtime.hardware import logits_in
+from unshaken.runtime import duplicate, load_state
+from unshaken.runtime.outputs import logits_in
 
 Exported = tuple[bytes, Callable[[Tensor], Tensor]]
 
@@ -53,14 +55,16 @@ def as_program(model: nn.Module, example: Tensor, metadata: Metadata) -> Exporte
 def as_weights(model: nn.Module, example: Tensor, metadata: Metadata) -> Exported:
     """Save the weights under the network's own keys, so that its own library can load them."""
     blank = duplicate(model)
-    network = blank.network if isinstance(blank, Standardised) else blank
+    network = network_of(blank)
     metadata = metadata.but(**blank.scaling) if isinstance(blank, Standardised) else metadata
-    text = metadata.as_text() | WeightsMetadata(temperature=temperature_of(blank)).as_text()
+    names = published_names(network)
+    outputs = WeightsMetadata(temperature=temperature_of(blank), published_names=names)
+    text = metadata.as_text() | outputs.as_text()
     text |= {"format": "pt"}  # the transformers library requires this key
     content = safetensors.torch.save(snapshot(network.state_dict()), text)
     for tensor in network.state_dict().values():
         tensor.zero_()
-    network.load_state_dict(safetensors.torch.load(content))
+    load_state(network, safetensors.torch.load(content))
     return content, _Plain(blank)
 
 

@@ -12,7 +12,13 @@ from torch import Tensor, nn
 
 from unshaken import models
 from unshaken.attacks import AttackFunction, Pgd
-from unshaken.config import AttackOptions, EvaluationOptions, InputOptions, ModelOptions
+from unshaken.config import (
+    AttackOptions,
+    EvaluationOptions,
+    InputOptions,
+    ModelOptions,
+    ResizeOptions,
+)
 from unshaken.data import Images, Resize, Source, as_floats, read_files
 from unshaken.data.folders import ATTEMPTS, pictures_in
 from unshaken.data.picture_files import Pictures, usual_resize
@@ -27,7 +33,8 @@ from unshaken.progress import Display
 from unshaken.runs import files
 from unshaken.runs.loaded_model import AnyModel, LoadedModel
 from unshaken.runtime import duplicate, isolated, pick_device
-from unshaken.runtime.hardware import at_least_two, logits_in
+from unshaken.runtime.hardware import at_least_two
+from unshaken.runtime.outputs import logits_in
 from unshaken.settings import with_keywords
 
 Files = str | PathLike[str] | Sequence[str | PathLike[str]]
@@ -65,13 +72,16 @@ def predict(
     device, paths = pick_device(options.device), _listed(images)
     with isolated(0, device), torch.no_grad():
         source = _source(paths, torch.zeros(len(paths), dtype=torch.long))
-        source = loaded.preprocessing.applied_to(source, options.image_size, loaded.spec.channels)
+        stated = ResizeOptions.of(options)
+        source = loaded.preprocessing.applied_to(source, stated, loaded.spec.channels)
         resized = read_files(source.testing(), Display(progress), SINGLE_PROCESS)
         network = duplicate(loaded.spec.as_saved(resized.shape)).to(device, torch.float32).eval()
         classes = models.count_classes(network, as_floats(resized.read(slice(1))).to(device))
         predictions = [
             _classify(network, as_floats(block).to(device)) for block in resized.blocks()
         ]
+    for finding in loaded.spec.findings:
+        Display(progress).say(f"! {finding}")
     names = loaded.preprocessing_with(classes).class_names or ()
     probabilities, labels = (torch.cat(parts).tolist() for parts in zip(*predictions, strict=True))
     rows = zip(paths, labels, probabilities, strict=True)

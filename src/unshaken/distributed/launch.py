@@ -7,6 +7,7 @@ seconds after a signal. So this uses the layer below it, `start_processes`.
 import logging
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 MOST_PROCESSES = 64
 EXIT_SECONDS = 10  # for the others, once the leader has finished or lost contact
+LOOPBACKS = ("lo", "lo0")
 LEADER_PID = "UNSHAKEN_LEADER_PID"
 
 
@@ -57,7 +59,7 @@ def launched(count: int | None, device: str, arguments: Sequence[str]) -> Iterat
         except LostContactError as error:
             raise LostContactError(f"{error}\n{_cause(others)}".rstrip()) from None
         finally:
-            others.close(signal.SIGKILL)
+            others.close(getattr(signal, "SIGKILL", signal.SIGTERM))  # Windows lacks it
 
 
 def _environment(count: int, folder: str) -> dict[str, str]:
@@ -65,8 +67,9 @@ def _environment(count: int, folder: str) -> dict[str, str]:
     shared |= {RENDEZVOUS_FILE: str(Path(folder, "rendezvous")), "RANK": "0", "LOCAL_RANK": "0"}
     shared |= {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     # One machine needs no port that others can reach.
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    return shared | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    interfaces = (name for _, name in socket.if_nameindex() if name in LOOPBACKS)
+    loopback = next(interfaces, None)  # Windows has no such name, and is left to PyTorch's choice
+    return shared | {f"{each}_SOCKET_IFNAME": loopback for each in ("GLOO", "NCCL") if loopback}
 
 
 def _start(count: int, folder: str, arguments: Sequence[str]) -> "PContext":

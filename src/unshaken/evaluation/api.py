@@ -18,6 +18,7 @@ from unshaken.data.image_buffer import ImageBuffer
 from unshaken.distributed import join_world
 from unshaken.errors import InputError
 from unshaken.evaluation import findings, suites
+from unshaken.evaluation.description import arguments, describe_data, describe_model
 from unshaken.evaluation.png import check_channels, save_pngs
 from unshaken.evaluation.request import Request, open_request
 from unshaken.evaluation.result import Evaluation, ResultBuilder
@@ -69,8 +70,8 @@ def evaluate(
         )
         if png:
             check_channels(request.images.shape)
-        entries = [_with_source(entry, request, stack) for entry in entries]
-        stages = [suites.stage(entry) for entry in entries]
+        opened = [_with_source(entry, request, stack) for entry in entries]
+        stages = [suites.stage(entry) for entry in opened]
         suite_name = " + ".join(stage.name for stage in stages)
         hashes = {"model": models.digest(request.model), "data": request.images.digest()}
         if any(other != hashes for other in world.all_gather(hashes)):
@@ -83,7 +84,7 @@ def evaluate(
             budgets = [f"{threat.norm} {threat.eps!r}" for threat in request.threats]
             budgets += ["radius"] * radius
             identity = {**hashes, "budget": budgets, "suite": suite_name, "seed": options.seed}
-            sources = (entry.source.model for entry in entries if isinstance(entry, Transfer))
+            sources = (entry.source.model for entry in opened if isinstance(entry, Transfer))
             identity["source model"] = [models.digest(source) for source in sources]
             # Equal weights can hide different code, so the store also compares a few logits.
             logits = target_model.classify(request.batch(slice(PROBE_IMAGES))[0])[1]
@@ -109,8 +110,9 @@ def evaluate(
                 seed=options.seed,
                 passes=setup_passes + builder.passes,
                 seconds=time.monotonic() - start,
-                model={"name": loaded.name, "sha256": hashes["model"]},
-                data=_describe_data(request) | {"sha256": hashes["data"]},
+                model=describe_model(loaded) | {"sha256": hashes["model"]},
+                arguments=arguments(loaded, data, request, entries, options, radius=radius),
+                data=describe_data(request) | {"sha256": hashes["data"]},
             )
             if store:
                 return _save(result, store, builder.examples, request, target_model, png)
@@ -176,18 +178,6 @@ def _with_source(entry: SuiteEntry, request: Request, stack: ExitStack) -> str |
     source = stack.enter_context(examined(model, probe, request.threats[0]))
     request.images.check_labels(source.classes, "the source model")
     return entry.but(source=source)
-
-
-def _describe_data(request: Request) -> dict[str, Any]:
-    images, source = request.images, request.source
-    return {
-        "name": source.name,
-        "class_names": images.class_names,
-        "shape": images.shape,
-        "framing": source.resize and str(source.resize),
-        "files": images.paths,
-        **request.sample,
-    }
 
 
 def _save(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unshaken import models
-from unshaken.config import FROM_PYTHON, EvaluationOptions
+from unshaken.config import FROM_PYTHON, EvaluationOptions, ResizeOptions
 from unshaken.data import Images, Source, as_floats, open_data, read_files
 from unshaken.data.labels import renumbered
 from unshaken.data.sampling import in_proportion
@@ -90,7 +90,8 @@ def open_request(
             if loaded.same_test_images:
                 _check_unchanged(loaded, labelled)
             images = read_files(labelled.select(rows), display, world, keep=world.size == 1)
-            found = [*loaded.provenance.found, *_sample_findings(images, labelled, options)]
+            found = [*loaded.provenance.found, *loaded.spec.findings]
+            found += _sample_findings(images, labelled, options)
             already_said = any(each.code == "selected-on-test" for each in found)
             if not already_said and (count := loaded.provenance.count_seen(images, whole.images)):
                 found.append(findings.seen_in_training(count, len(images)))
@@ -113,7 +114,8 @@ def _open(
         raise InputError(f"{loaded.name} is not a run folder, so data must be given.")
     source = _run_source(run, loaded.moved_data) if run and data is None else open_data(data)
     if resizes:
-        source = loaded.preprocessing.applied_to(source, options.image_size, loaded.spec.channels)
+        stated = ResizeOptions.of(options)
+        source = loaded.preprocessing.applied_to(source, stated, loaded.spec.channels)
     images = _held_out(run, source) if run and data is None else source.testing()
     if run:
         config = run.config()

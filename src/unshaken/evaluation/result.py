@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
 from typing import Any
 
 import torch
@@ -59,6 +60,10 @@ class Evaluation:
     """The model's name, and a hash of its weights."""
     data: dict[str, Any] = field(repr=False)
     """The images' name, shape and hash, and how they were sampled."""
+    arguments: dict[str, Any] = field(repr=False)
+    """What `evaluate` needs to repeat this, as plain values. A Python object is None."""
+    date: str = field(repr=False)
+    """The day of the evaluation, in UTC."""
     curve: list[dict[str, float]] = field(repr=False)
     """Robust accuracy at each budget that was asked for, from the smallest up. With
     `radius` and a single budget, it has 32 even steps up to that budget."""
@@ -211,6 +216,7 @@ class ResultBuilder:
             majority_baseline=int(labels.bincount().max()) / count,
             findings=list(dict.fromkeys(found)),
             versions=versions(),
+            date=datetime.now(UTC).date().isoformat(),
             eps=self.threats[0].eps,
             norm=self.threats[0].norm,
             count=count,

@@ -22,6 +22,7 @@ from unshaken.evaluation.quantised import Dequantised, is_quantised
 from unshaken.evaluation.repairs import Repair, RepairingMode, repair_backward
 from unshaken.evaluation.variants import FOLDING_PASSES, Variant, tolerates_bfloat16
 from unshaken.findings import Finding
+from unshaken.models.onnx_model import OnnxModel
 from unshaken.runtime import Runtime, duplicate, evaluation_mode, keeping_buffers
 from unshaken.runtime.hardware import at_least_two, call_model, has_bfloat16
 from unshaken.runtime.precision import full_precision
@@ -202,7 +203,9 @@ class TargetModel:
         still_dead, self._repair, self._reader = best
         self.lacks_gradient = still_dead == len(probe)
         if self.lacks_gradient:
-            self.findings.append(findings.no_gradient(fault))
+            graphs = (layer for layer in self.model.modules() if isinstance(layer, OnnxModel))
+            cause = next((f"absent, as {each.obstacle}" for each in graphs if each.obstacle), fault)
+            self.findings.append(findings.no_gradient(cause))
         elif still_dead < dead:
             self.findings.append(findings.gradient_repaired(fault))
 

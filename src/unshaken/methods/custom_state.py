@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from unshaken.methods.hooks import State
+from unshaken.runtime import load_state
 
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
 # Those of modules and optimisers, of PyTorch's and NumPy's generators, and of Python's.
@@ -40,7 +41,7 @@ def restore(owner: Any, state: State, device: torch.device) -> None:
     if isinstance(owner, nn.Module):
         _reshape_buffers(owner, declared)
     if hasattr(owner, "load_state_dict"):
-        owner.load_state_dict(declared)
+        load_state(owner, declared)
 
 
 def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unshaken.runtime import Runtime, graph, isolated
-from unshaken.runtime.hardware import logits_in
+from unshaken.runtime.outputs import logits_in
 from unshaken.runtime.precision import full_precision
 
 LOWEST, HIGHEST = 0.01, 10.0

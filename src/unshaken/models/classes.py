@@ -119,4 +119,6 @@ class _Names:
 
 
 def _plain(name: str) -> str:
+    if name.isdecimal():  # folders are often padded with zeros, and lists are not
+        return name.lstrip("0")
     return " ".join(re.sub("[_-]", " ", tidy(name).casefold()).split())

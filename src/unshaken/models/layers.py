@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unshaken.runtime.hardware import logits_in
+from unshaken.errors import choose
+from unshaken.runtime.outputs import logits_in, tensors_by_key
 
 Shape = tuple[int, ...]
 """The shape of one image is (channels, height, width)."""
@@ -59,11 +60,31 @@ class Standardised(nn.Module):
             return state, {}
         rest = dict(state)
         scaling: dict[str, Any] = {"bgr": rest.pop("input_scaling.bgr", None) is not None}
-        scaling |= {key: _decimals(rest.pop(f"input_scaling.{key}")) for key in ("mean", "std")}
+        scaling |= {key: decimals(rest.pop(f"input_scaling.{key}")) for key in ("mean", "std")}
         return {key.removeprefix("network."): value for key, value in rest.items()}, scaling
 
 
-def _decimals(values: Tensor) -> list[float]:
+class OneOutput(nn.Module):
+    """This wrapper returns one of a network's outputs, which `key` names or numbers."""
+
+    def __init__(self, network: nn.Module, key: str) -> None:
+        super().__init__()
+        self.network, self.key = network, key
+        self.training = getattr(network, "training", False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.network(images)
+        if isinstance(output, Tensor):  # some return more only in one of their modes
+            return output
+        return choose("output", self.key, dict(tensors_by_key(output)))
+
+
+def network_of(model: nn.Module) -> nn.Module:
+    """Return the network inside our wrappers."""
+    return network_of(model.network) if isinstance(model, Standardised | OneOutput) else model
+
+
+def decimals(values: Tensor) -> list[float]:
     """Return the shortest decimals that give these float32 values: 0.485, not 0.48500001."""
     return [float(str(value)) for value in values.float().cpu().flatten().numpy()]
 

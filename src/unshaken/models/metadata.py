@@ -86,6 +86,10 @@ class WeightsMetadata(Settings):
     """The logits that a user's network gave with these weights."""
     activation: str | None = None
     provenance: Provenance = Provenance()
+    output: str | None = None
+    """Which of the network's outputs was trained as its logits."""
+    published_names: dict[str, str] = Field(default_factory=dict)
+    """The lasting name of each tensor that the installed transformers calls otherwise."""
 
     def as_text(self) -> dict[str, str]:
         return (

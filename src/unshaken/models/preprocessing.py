@@ -1,11 +1,13 @@
 """Keep a model's preprocessing with the model."""
 
-from typing import Self
+from typing import Any, Self
 
 from torch import nn
 
 from unshaken import migrations
+from unshaken.config import ResizeOptions
 from unshaken.data import Resize, Source
+from unshaken.errors import InputError
 from unshaken.settings import Settings
 
 ATTRIBUTE = "unshaken_intake"
@@ -32,13 +34,44 @@ class Preprocessing(Settings):
         vars(model)[ATTRIBUTE] = self.model_dump()
         return model
 
-    def applied_to(self, source: Source, size: object, channels: int | None) -> Source:
-        """Make the source yield images as the model expects them. `size` overrides the size."""
+    def applied_to(self, source: Source, given: ResizeOptions, channels: int | None) -> Source:
+        """Make the source yield images as the model expects them, or as the user states."""
         resize = self.resize
         if source.own_resize:
             resize = resize or source.own_resize(channels)
-        elif not self.resizes_arrays and size is None:
+        elif not self.resizes_arrays and given == ResizeOptions():
             resize = None
-        if size is not None:
-            resize = resize.but(size=size) if resize else Resize(size=size)
-        return source.resized(resize)
+        return source.resized(overridden(resize, given))
+
+
+def overridden(resize: Resize | None, given: ResizeOptions) -> Resize | None:
+    """A stated resize or crop replaces the model's whole geometry, and holds for every image."""
+    if given.resize or given.crop:
+        kept = resize.model_dump(include={"channels", "interpolation"}) if resize else {}
+        resize = Resize(**_geometry(given), **kept, library="pillow", skips_right_size=False)
+    elif given.image_size:
+        resize = resize.but(size=given.image_size) if resize else Resize(size=given.image_size)
+    if not (given.interpolation or given.resize_library):
+        return resize
+    if resize is None:
+        raise InputError("interpolation and resize_library need a size. Give resize as well.")
+    resize = resize.but(
+        interpolation=given.interpolation or resize.interpolation,
+        library=given.resize_library or resize.library or "pillow",
+    )
+    if (resize.library, resize.interpolation) == ("opencv", "lanczos"):
+        raise InputError("OpenCV's lanczos cannot be matched. Resize the images yourself.")
+    # Code that crops an OpenCV array divides with //, and torchvision rounds.
+    return resize.but(corner_rounding="down") if resize.library == "opencv" else resize
+
+
+def _geometry(given: ResizeOptions) -> dict[str, Any]:
+    size = given.crop or given.image_size or given.resize
+    final = Resize(size=size)
+    if given.image_size and Resize(size=given.image_size) != final:
+        raise InputError("crop and image_size both set the final size. Give only one.")
+    if given.resize is None:
+        return {"size": size, "fit": "crop-only"}
+    stretch = not isinstance(given.resize, int)
+    pairs = zip(final.sides, Resize(size=given.resize).sides, strict=True)
+    return {"size": size, "stretch": stretch, "shares": [side / whole for side, whole in pairs]}

@@ -1,6 +1,6 @@
 """Resolve every way of naming a model through one class, `ModelSpec`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike, fspath
@@ -11,12 +11,16 @@ import torch
 from torch import nn
 
 from unshaken.errors import InputError
+from unshaken.file_kinds import kind_of
+from unshaken.findings import Finding
 from unshaken.models import catalogue, hubs
+from unshaken.models.adapters import as_module, with_one_output
 from unshaken.models.calibration import set_temperature
-from unshaken.models.layers import Shape, Standardised
+from unshaken.models.files import names_file, open_file
+from unshaken.models.layers import OneOutput, Shape, Standardised, network_of
+from unshaken.models.matching import Loaded, load_weights, saved_classes
 from unshaken.models.metadata import Metadata
 from unshaken.models.preprocessing import Preprocessing
-from unshaken.models.program import names_program, open_program
 from unshaken.models.provenance import Provenance
 from unshaken.models.signature import computes_alike, signature
 from unshaken.models.weights import Weights, read_weights
@@ -30,7 +34,9 @@ OTHER_FORMS = {
     "torchvision:NAME": "pretrained, such as torchvision:resnet50",
     "hf:NAME": "from Hugging Face, such as hf:microsoft/resnet-50",
     "FILE.py:CALLABLE": "your own network; also PACKAGE.MODULE:CALLABLE",
-    "FILE.pt2": "an exported model; needs --trust",
+    "FILE.onnx": "an ONNX model",
+    "FILE.pt2": "a model from torch.export; needs --trust",
+    "FILE.pt": "a TorchScript model; needs --trust",
     "FOLDER": "a run's network, with its best weights",
 }
 
@@ -45,7 +51,7 @@ class Scaling(Settings):
 
 def runs_code(name: str) -> bool:
     """Return whether opening this model runs code beyond the libraries that we depend on."""
-    return names_program(name) or (names_code(name) and not hubs.names_hub(name))
+    return names_file(name) or (names_code(name) and not hubs.names_hub(name))
 
 
 def in_catalogue(name: str) -> bool:
@@ -55,7 +61,7 @@ def in_catalogue(name: str) -> bool:
 def portable_name(name: str) -> str:
     """Return a name for the same model that is valid from any working folder."""
     place, _, rest = name.rpartition(":")
-    if names_program(name):
+    if names_file(name):
         return str(Path(name).expanduser().resolve())
     if place == "hf" and Path(rest).is_dir():
         return f"hf:{Path(rest).resolve()}"
@@ -69,7 +75,7 @@ class ModelSpec:
     A module that is passed in is used as it is, so pass a copy if it must not change.
     """
 
-    model: nn.Module | str | PathLike[str]
+    model: Callable[..., Any] | str | PathLike[str]
     weights: str | PathLike[str] | None = None
     activation: str | None = None
     mean: Any = None
@@ -78,19 +84,27 @@ class ModelSpec:
     blueprint: hubs.Blueprint | None = None
     bgr: bool | None = None
     """A stored run supplies `blueprint` and `bgr`, so that it loads without asking the hub."""
+    output: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, nn.Module | str | PathLike):
+        if isinstance(self.model, type):
+            raise InputError(f"model is the class {self.model.__name__}. Add (), to make one.")
+        if not isinstance(self.model, str | PathLike) and not callable(self.model):
             kind = type(self.model).__name__
-            raise InputError(f"model must be an nn.Module or a name, not {kind}.")
-        self.name = "" if isinstance(self.model, nn.Module) else fspath(self.model)
+            raise InputError(f"model must be an nn.Module, a function or a name, not {kind}.")
+        self.name = "" if callable(self.model) else fspath(self.model)
         self.from_hub = hubs.names_hub(self.name)
         self.from_catalogue = bool(self.name) and in_catalogue(self.name)
         if self.activation and not self.from_catalogue:
             raise InputError("activation applies only to the named networks. Leave it out.")
         if self.from_catalogue and self.name not in catalogue.ARCHITECTURES:
             _refuse_path(self.name)
-        self._given = Scaling(mean=self.mean, std=self.std)
+        self._given, self._loaded = Scaling(mean=self.mean, std=self.std), Loaded()
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What a user should know of the weights, once they are loaded."""
+        return self._loaded.findings
 
     @property
     def keeps_head(self) -> bool:
@@ -127,17 +141,17 @@ class ModelSpec:
             return None
         return self.activation or self._metadata.activation or catalogue.usual_activation(self.name)
 
-    @cached_property
+    @property
     def scaling(self) -> Scaling:
         """Use the user's values, or else those of the weights, the module or the publisher."""
         mean: Any
         std: Any
         mean, std = self._given.mean or self._metadata.mean, self._given.std or self._metadata.std
         bgr = self._metadata.bgr if self._metadata.mean else self.bgr
-        known: Mapping[str, Any] = {}
-        if isinstance(self._prebuilt, Standardised):
+        known: Mapping[str, Any] = self._loaded.scaling
+        if not known and isinstance(self._prebuilt, Standardised):
             known = self._prebuilt.scaling
-        elif self.from_hub and not (mean and std and bgr is not None):
+        elif not known and self.from_hub and not (mean and std and bgr is not None):
             known = vars(self.card)
         mean, std = mean or known.get("mean"), std or known.get("std")
         if not (mean or std):
@@ -153,21 +167,19 @@ class ModelSpec:
     def for_training(self, shape: Shape, classes: int) -> nn.Module:
         """A named network gets a head for `classes`, whatever its weights were trained for."""
         network = self._network(shape, classes)
-        if self._weights:
-            self._weights.load_into(network, None if self.keeps_head else classes)
-        return set_temperature(self._standardised(network, shape), 1.0)
+        self._load(network, None if self.keeps_head else classes)
+        return set_temperature(self._wrapped(network, shape), 1.0)
 
     def as_saved(self, shape: Shape, classes: int | None = None) -> nn.Module:
         """Build the model with the head that it was trained with."""
         if self._prebuilt is None and classes is None:
             classes = self._saved_classes(shape)
         network = self._network(shape, classes)
-        if self._weights:
-            self._weights.load_into(network)
-        model = self._standardised(network, shape)
+        self._load(network)
+        model = self._wrapped(network, shape)
         if self._weights:
             set_temperature(model, self._weights.outputs.temperature)
-        return model if self._prebuilt is self.model else model.eval()
+        return model.eval() if self.name else model
 
     def check_signature(self, model: nn.Module, shape: Shape) -> None:
         """Refuse a network that fits a run's weights, but is not the one that they trained in."""
@@ -188,11 +200,11 @@ class ModelSpec:
 
     @cached_property
     def _prebuilt(self) -> nn.Module | None:
-        if isinstance(self.model, nn.Module):
-            return self.model
-        if names_program(self.name):
-            return open_program(self.name, self.trust)
-        return import_object(self.name, nn.Module) if runs_code(self.name) else None
+        if callable(self.model):
+            return as_module(self.model)
+        if names_file(self.name):
+            return open_file(self.name, self.trust)
+        return as_module(import_object(self.name, nn.Module)) if runs_code(self.name) else None
 
     @cached_property
     def _weights(self) -> Weights | None:
@@ -210,7 +222,24 @@ class ModelSpec:
         if self._weights is None:
             return None
         with torch.device("meta"):
-            return self._weights.classes_for(self._network(shape, 2)) or 2
+            network = self._network(shape, 2)
+        return saved_classes(self._weights, network, 2)
+
+    def _load(self, network: nn.Module, new_classes: int | None = None) -> None:
+        if self._weights:
+            scaled = bool(self._given.mean or self._given.std or self._metadata.mean)
+            self._loaded = load_weights(self._weights, network_of(network), new_classes, scaled)
+
+    def _wrapped(self, network: nn.Module, shape: Shape) -> nn.Module:
+        if self._prebuilt is not None and not isinstance(network, OneOutput):
+            chosen = with_one_output(network, shape, self.output or self._saved_output)
+            if chosen is not network:
+                return self._standardised(chosen, shape, reuse=False)
+        return self._standardised(network, shape, reuse=True)
+
+    @property
+    def _saved_output(self) -> str | None:
+        return self._weights.outputs.output if self._weights else None
 
     def _network(self, shape: Shape, classes: int | None) -> nn.Module:
         if self._prebuilt is not None:
@@ -227,12 +256,13 @@ class ModelSpec:
                 name, hubs.BuildRequest(shape, classes, download, self.blueprint)
             ).eval()
 
-    def _standardised(self, network: nn.Module, shape: Shape) -> nn.Module:
+    def _standardised(self, network: nn.Module, shape: Shape, reuse: bool) -> nn.Module:
         mean, std = self.scaling.mean, self.scaling.std
         if not mean or not std:
             return network
         if (
-            isinstance(self._prebuilt, Standardised)
+            reuse
+            and isinstance(self._prebuilt, Standardised)
             and Scaling(**self._prebuilt.scaling) == self.scaling
         ):
             return self._prebuilt
@@ -246,10 +276,9 @@ class ModelSpec:
 
 def _refuse_path(name: str) -> None:
     path = Path(name)
-    if path.is_file() or path.suffix in (".pt", ".pth", ".safetensors", ".onnx"):
+    if path.is_file():
         raise InputError(
-            f"{name} is no model that can be opened alone. Name the network, and give a weights "
-            "file as weights. An ONNX file has no gradients, so export a .pt2 instead."
+            f"{name} is {kind_of(path)}. For a network in code, write FILE.py:CALLABLE."
         )
     if path.exists() or len(path.parts) > 1:
         raise InputError(

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from unshaken.models.inspection import parameter_type
 from unshaken.models.preprocessing import ATTRIBUTE, Preprocessing
 from unshaken.runtime import Runtime, duplicate, isolated
-from unshaken.runtime.hardware import as_logits, logits_in
+from unshaken.runtime.hardware import as_logits
+from unshaken.runtime.outputs import logits_in
 
 IMAGES = 4
 

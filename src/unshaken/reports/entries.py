@@ -1,5 +1,6 @@
 """Read the folders that a report covers."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from unshaken.errors import InputError
 from unshaken.evaluation import result
 from unshaken.evaluation.png import encode_png
 from unshaken.evaluation.store import GALLERY, VERDICT
+from unshaken.reports.commands import evaluation_command
 from unshaken.runs import RunFolder, RunInfo, files, is_run
 from unshaken.runs.config_file import as_yaml
 from unshaken.threats import Threat
@@ -43,6 +45,14 @@ class Entry:
         return as_yaml(self.config) if self.config else ""
 
     @property
+    def commands(self) -> list[str]:
+        """Evaluations of earlier releases did not keep their arguments."""
+        config = self.path.resolve() / "config.yaml"
+        training = [shlex.join(["unshaken", "train", "--config", str(config)])] * bool(self.config)
+        arguments = (self.verdict or {}).get("arguments")
+        return training + ([evaluation_command(arguments)] if arguments else [])
+
+    @property
     def findings(self) -> Sequence[str]:
         return self.verdict["findings"] if self.verdict else self.info.found if self.info else ()
 
@@ -55,7 +65,8 @@ class Entry:
         """Yield a few broken images, as PNG bytes with their classes."""
         if not (verdict := self.verdict):
             return
-        names = verdict["data"]["class_names"] or []
+        names, paths = verdict["data"]["class_names"] or [], verdict["data"].get("files")
+        rows_in_data = verdict["data"].get("indices") or range(verdict["count"])
 
         def name(label: int) -> str:
             return names[label] if 0 <= label < len(names) else f"class {label}"
@@ -67,6 +78,7 @@ class Entry:
             change = adversarial - clean
             yield {
                 "index": index,
+                "name": _file_name(paths[index]) if paths else f"Image {rows_in_data[index]}",
                 "label": name(verdict["labels"][index]),
                 "prediction": name(verdict["adversarial_predictions"][index]),
                 "clean": _picture(clean),
@@ -94,6 +106,11 @@ def _read(name: str, path: Path) -> Entry:
     if verdict is None:
         raise InputError(f"{path} holds neither a run nor an evaluation. Check the path.")
     return Entry(name, path, verdict, None, None, [])
+
+
+def _file_name(path: str) -> str:
+    """With its folder, since classes often reuse their pictures' names."""
+    return Path(*Path(path).parts[-2:]).as_posix()
 
 
 def _picture(image: Tensor) -> bytes:

@@ -1,5 +1,6 @@
 """Give evaluation, prediction and export one view of a trained model, however it was named."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike, fspath
@@ -22,7 +23,7 @@ ModelName = str | PathLike[str]
 class LoadedModel:
     """This reads a trained model on first use. A run folder also supplies data and a budget."""
 
-    model: nn.Module | ModelName
+    model: Callable[..., Any] | ModelName
     options: ModelOptions = field(default_factory=ModelOptions)
     moved_data: str | None = None
     """This is the new location of a run's data, if it has moved."""
@@ -45,7 +46,7 @@ class LoadedModel:
     def name(self) -> str:
         if isinstance(self.model, str | PathLike):
             return fspath(self.model)
-        return type(self.model).__name__
+        return getattr(self.model, "__name__", type(self.model).__name__)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -76,7 +77,10 @@ class LoadedModel:
             model = duplicate(model) if given.weights else model
         elif self._origin and self._origin.config().model == model:
             activation = activation or self._origin.config().activation
-        return ModelSpec(model, given.weights, activation, given.mean, given.std, given.trust)
+        scaling = given.mean, given.std
+        return ModelSpec(
+            model, given.weights, activation, *scaling, given.trust, output=given.output
+        )
 
     @property
     def _origin(self) -> RunFolder | None:
@@ -84,4 +88,4 @@ class LoadedModel:
         return run_of(self.options.weights)
 
 
-AnyModel = nn.Module | ModelName | LoadedModel
+AnyModel = Callable[..., Any] | ModelName | LoadedModel

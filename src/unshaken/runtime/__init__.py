@@ -7,6 +7,7 @@ from unshaken.runtime.isolation import (
     evaluation_mode,
     isolated,
     keeping_buffers,
+    load_state,
     reseed,
 )
 from unshaken.runtime.network import Network
@@ -18,6 +19,7 @@ __all__ = [
     "evaluation_mode",
     "isolated",
     "keeping_buffers",
+    "load_state",
     "pick_device",
     "reseed",
     "reusing_memory",

@@ -1,6 +1,5 @@
 """Choose the device, precision and memory layout that suit this machine and this model."""
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +13,7 @@ from unshaken.errors import InputError, choose
 from unshaken.runtime import graph
 from unshaken.runtime.isolation import evaluation_mode
 from unshaken.runtime.operators import in_sight
+from unshaken.runtime.outputs import logits_in
 from unshaken.runtime.recomputation import faithful_recomputation
 from unshaken.runtime.shortcuts import Shortcuts
 
@@ -167,19 +167,6 @@ def call_model(model: nn.Module, images: Tensor) -> Tensor:
 def at_least_two(images: Tensor) -> Tensor:
     """Duplicate a single image, since many models squeeze away a batch of one or refuse it."""
     return torch.cat([images, images]) if len(images) == 1 else images
-
-
-def logits_in(output: object) -> Tensor:
-    """Extract the logits from a model's output, which may be a Hugging Face output object."""
-    logits = (
-        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-    )
-    if not isinstance(logits, Tensor):
-        raise InputError(
-            f"The model returns a {type(output).__name__}. Wrap it so that it returns only its "
-            "logits: a tensor with one row per image."
-        )
-    return logits
 
 
 def as_logits(output: Tensor, count: int) -> Tensor:

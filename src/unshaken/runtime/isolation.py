@@ -3,8 +3,10 @@
 import copy
 import hashlib
 import random
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -102,3 +104,10 @@ def duplicate(model: nn.Module) -> nn.Module:
         if copied.requires_grad != original.requires_grad:
             copied.requires_grad_(original.requires_grad)
     return clone
+
+
+def load_state(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Load a plain dict. Some layers, such as MNASNet, ask a state dict for its version."""
+    state: Any = OrderedDict(tensors)
+    state._metadata = getattr(model.state_dict(), "_metadata", {})
+    model.load_state_dict(state)

@@ -23,6 +23,7 @@ from unshaken.errors import InputError, choose, unknown
 from unshaken.evaluation import suites
 from unshaken.methods.method import Method
 from unshaken.models import runs_code
+from unshaken.models.weights import file_and_key
 from unshaken.runs import RunFolder, is_run
 from unshaken.runtime import isolated
 from unshaken.settings import Role
@@ -181,12 +182,12 @@ def _inspect_data(data: str) -> tuple[Extent, str]:
 
 def _file_hash(name: str | None, kind: type) -> str | None:
     """Hash a model's code or weights, so that results are not reused after they change."""
-    path, place = Path(name or "").expanduser(), (name or "").rpartition(":")[0]
+    (path, _), place = file_and_key(name or ""), (name or "").rpartition(":")[0]
     if name and is_run(name):
         path = RunFolder(name).weights("best")
     elif place == "hf" and (folder := Path(str(name).removeprefix("hf:"))).is_dir():
         return _hash([file_digest(file) for file in sorted(folder.iterdir()) if file.is_file()])
-    elif name and place and runs_code(name) and not path.is_file():
+    elif name and place and runs_code(name) and (path.suffix == ".py" or not path.is_file()):
         with isolated(0, torch.device("cpu")):
             return user_code.fingerprint(name, kind)
     return file_digest(path) if path.is_file() else None

@@ -18,6 +18,7 @@ from unshaken.models.signature import Signature, computes_alike, signature
 from unshaken.runs import RunFolder, files
 from unshaken.runs.folder import PARTS
 from unshaken.runs.history import JOURNAL, read_journal
+from unshaken.runtime import load_state
 from unshaken.training.best_epoch import EpochSelector
 from unshaken.training.checkpoint_writer import Checkpoint, CheckpointWriter
 from unshaken.training.delivering import Delivery, WeightsFile
@@ -55,7 +56,7 @@ class Checkpointer:
         if (state := self.plan.world.on_leader(self._read)) is None:
             return None
         try:
-            self.plan.model.load_state_dict(state["trainer"]["model"])
+            load_state(self.plan.model, state["trainer"]["model"])
             if not computes_alike(self._signature(), state["signature"], in_training=True):
                 raise InputError(
                     f"The network has changed: with the weights in {self.folder.path} it no longer "

@@ -35,8 +35,10 @@ def from_names(config: Config, source: Source, from_scratch: bool) -> Config:
             model=built_in_model(run, origin),
             activation=origin.activation,
             weights=config.weights or str(run.weights("best")),
-            image_size=config.image_size or origin.image_size or (source.own_resize and sides),
         )
+        if not (config.resize or config.crop):
+            size = config.image_size or origin.image_size or (source.own_resize and sides)
+            config = config.but(image_size=size)
     if from_scratch and not name and (owner := run_of(config.weights)):
         config = config.but(model=built_in_model(owner, owner.config()))
     if from_scratch and not config.weights and in_catalogue(config.model or ""):
@@ -85,7 +87,7 @@ def augmentation(source: Source, images: Images, method: Method) -> str:
 def _named_augmentation(config: Config, source: Source) -> str | None:
     if name := config.augment or source.usual.get("augment"):
         choose("augmentation", name, AUGMENTATIONS)
-    if name == FROM_FILES and not source.own_resize:
+    if name == FROM_FILES and not source.has_files:
         raise InputError(f"{FROM_FILES} cuts from picture files. For arrays, use crop-flip.")
     return name
 

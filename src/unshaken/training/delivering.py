@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from unshaken.data import as_floats
 from unshaken.findings import Finding
 from unshaken.models import Provenance, calibration, parameter_type
+from unshaken.models.layers import network_of
+from unshaken.models.matching import published_names
 from unshaken.models.metadata import WeightsMetadata
 from unshaken.models.signature import signature
-from unshaken.runtime import Runtime, duplicate
+from unshaken.runtime import Runtime, duplicate, load_state
 from unshaken.training.plan import Plan
 
 Weights = Mapping[str, Tensor]
@@ -39,7 +41,7 @@ class Delivery:
     def _calibrated(self, weights: Weights, temperature: float) -> nn.Module:
         scaled, left = self._scaled(weights, temperature)
         model = self._plain_copy()
-        model.load_state_dict(scaled)
+        load_state(model, scaled)
         return calibration.set_temperature(model, left)
 
     def _scaled(self, weights: Weights, temperature: float) -> tuple[Weights, float]:
@@ -53,7 +55,12 @@ class Delivery:
         """What a weights file must still know once it is copied out of its run."""
         provenance = self.plan.provenance
         known = provenance if provenance.fits_in_a_header else Provenance()
-        return WeightsMetadata(provenance=known, activation=self.plan.config.activation)
+        return WeightsMetadata(
+            provenance=known,
+            activation=self.plan.config.activation,
+            output=self.plan.config.output,
+            published_names=published_names(network_of(self.plan.model)),
+        )
 
     @cached_property
     def _head(self) -> list[str]:

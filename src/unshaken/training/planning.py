@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unshaken import models
-from unshaken.config import FORMAT, FROM_PYTHON, Config, ResolvedConfig
+from unshaken.config import FORMAT, FROM_PYTHON, Config, ResizeOptions, ResolvedConfig
 from unshaken.data import Resize, as_floats, open_data, read_files
 from unshaken.distributed import World
 from unshaken.errors import InputError
@@ -63,7 +63,7 @@ def make_plan(
     # The model says how it wants its images, and the images say which head it needs.
     spec = _spec(config, objects, stored)
     wanted = stored.preprocessing if stored else spec.preprocessing if spec else Preprocessing()
-    source = wanted.applied_to(source, config.image_size, spec.channels if spec else None)
+    source = wanted.applied_to(source, ResizeOptions.of(config), spec.channels if spec else None)
     images = source.training()
     threat.check(images.shape)
     if spec and spec.keeps_head:
@@ -87,6 +87,8 @@ def make_plan(
     assert spec is not None
     model, example, classes = _checked_model(spec, splits, device)
 
+    for each in spec.findings:
+        display.say(f"! {each}")
     teacher = open_teacher(
         config, objects.teacher, objects.trust, splits.everything, example, classes
     )
@@ -171,6 +173,7 @@ def _spec(config: Config, objects: Objects, stored: RunInfo | None) -> ModelSpec
         objects.trust,
         stored.blueprint if stored else None,
         stored.bgr if stored else None,
+        config.output,
     )
 
 
@@ -180,6 +183,11 @@ def _checked_model(
     """The model on the device, two images that it takes, and its number of classes."""
     images = splits.everything
     model = spec.for_training(images.shape, images.classes)
+    if next(model.parameters(), None) is None:
+        raise InputError(
+            "The model has nothing to train. Training needs an nn.Module with parameters, which "
+            "a function, an ONNX file and frozen TorchScript are not."
+        )
     dtype = models.parameter_type(model)
     example = as_floats(splits.training.read(slice(2)), dtype).to(device)
     classes = models.count_classes(model.to(device, dtype), example)

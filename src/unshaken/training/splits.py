@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unshaken.config import FROM_PYTHON, Config
+from unshaken.config import FROM_PYTHON, Config, ResizeOptions
 from unshaken.data import Images, Source, open_data
 from unshaken.data.augment import FROM_FILES
 from unshaken.data.labels import numbered_like
@@ -167,7 +167,9 @@ def _at_most(count: int | None, images: Images, rows: Tensor) -> Tensor:
 
 
 def _resized_like(training: Images, source: Source, other: Source) -> Source:
-    return preprocessing_of(training.shape, source.resize, None).applied_to(other, None, None)
+    return preprocessing_of(training.shape, source.resize, None).applied_to(
+        other, ResizeOptions(), None
+    )
 
 
 def _like(training: Images, images: Images, origin: Source, what: str) -> Images:

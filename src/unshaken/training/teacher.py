@@ -13,6 +13,7 @@ from unshaken.errors import InputError
 from unshaken.evaluation.logit_reader import LogitReader
 from unshaken.evaluation.repairs import Repair, RepairingMode
 from unshaken.models import Provenance
+from unshaken.models.adapters import as_module
 from unshaken.models.class_order import labelled_for
 from unshaken.runs.loaded_model import LoadedModel
 from unshaken.runs.loading import needs_code
@@ -68,9 +69,9 @@ def open_teacher(
     classes: int,
 ) -> Teacher | None:
     """`example` is two images as the student takes them, and `classes` counts its outputs."""
-    if not isinstance(given, nn.Module | None):
+    if given is not None and not callable(given):
         raise InputError(f"teacher must be an nn.Module or a name, not {type(given).__name__}.")
-    if (model := config.teacher if given is None else duplicate(given)) is None:
+    if (model := config.teacher if given is None else duplicate(as_module(given))) is None:
         if config.teacher_weights:
             raise InputError("teacher_weights needs the network that they fit, as teacher.")
         return None

@@ -17,7 +17,7 @@ from unshaken.methods.hooks import Context, History, State
 from unshaken.methods.method import Method
 from unshaken.methods.parts.optimisers import load_moments, moments, set_rates
 from unshaken.methods.step import VIEWS, Step
-from unshaken.runtime import Network, Runtime
+from unshaken.runtime import Network, Runtime, load_state
 from unshaken.runtime.features import find_layer
 from unshaken.threats import Threat
 from unshaken.training.teacher import Fitted
@@ -125,7 +125,7 @@ class Trainer:
         self.history[:] = state["history"]
         # The number of processes may have changed.
         self.diagnostics.restore(state["diagnostics"][self.world.rank :: self.world.size], device)
-        self.network.module.load_state_dict(state["model"])
+        load_state(self.network.module, state["model"])
         for place, saved in state["parts"].items():
             self.hooks[place].load_state_dict(saved)
         load_moments(self.optimiser, state["optimiser"], device)

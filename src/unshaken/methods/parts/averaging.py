@@ -6,7 +6,7 @@ from torch import Tensor
 from unshaken.methods.clock import Clock
 from unshaken.methods.hooks import Context, Hook, Part, State
 from unshaken.methods.step import Step
-from unshaken.runtime import Network, duplicate, fused
+from unshaken.runtime import Network, duplicate, fused, load_state
 from unshaken.settings import Proportion
 
 # A short run lowers the decay until it is this many horizons long, and so forgets its start.
@@ -40,7 +40,7 @@ class Average(Hook):
         return self.network.module.state_dict()
 
     def load_state_dict(self, state: State) -> None:
-        self.network.module.load_state_dict(state)
+        load_state(self.network.module, state)
 
     def _rate(self, clock: Clock) -> float:
         rate = max(1 - self.decay, HORIZONS / clock.total_steps)

@@ -16,7 +16,7 @@ from unshaken.methods.hooks import Context, Hook, Part, State
 from unshaken.methods.parts.attacks import Pgd
 from unshaken.methods.parts.optimisers import moments
 from unshaken.methods.step import Step
-from unshaken.runtime import Network, fused
+from unshaken.runtime import Network, fused, load_state
 from unshaken.settings import Count, Proportion
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class _WatchdogHook(Hook):
         for network, weights in zip(
             (self.context.network, *self.context.averages), kept, strict=False
         ):
-            network.module.load_state_dict(weights)
+            load_state(network.module, weights)
         self.rollbacks += 1
         for moment in moments(self.context.optimiser):  # they lead back into the collapse
             moment.zero_()

@@ -1,5 +1,6 @@
 """Load the models that are named torchvision:NAME."""
 
+import warnings
 from typing import Any
 
 from torch import nn
@@ -7,7 +8,8 @@ from torch import nn
 from unshaken.errors import unknown
 from unshaken.models.hubs.base import UNTRAINED, BuildRequest, ModelCard
 from unshaken.models.hubs.processor import Processor, plain_resize
-from unshaken.models.weights import without_other_head
+from unshaken.models.matching import without_other_head
+from unshaken.runtime import load_state
 
 
 class Torchvision:
@@ -35,8 +37,11 @@ class Torchvision:
             options |= {"transform_input": True, "init_weights": not request.trained}
         model = get_model(network, **options)
         if request.trained:
-            state = weights.get_state_dict(check_hash=True, weights_only=True)
-            model.load_state_dict(without_other_head(state, model, options["num_classes"]))
+            # Only torchvision's own builder knows the old names and versions in its files.
+            heads = {"aux_logits": True} if "transform_input" in options else {}
+            with warnings.catch_warnings(action="ignore"):
+                state = get_model(network, weights=weights, **heads).state_dict()
+            load_state(model, without_other_head(state, model, options["num_classes"]))
         return model
 
     def _weights(self, name: str) -> Any:
