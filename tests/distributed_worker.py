@@ -5,10 +5,9 @@ import sys
 
 import torch
 import torch.nn.functional as F
-from toys import patterns, teacher_for, tiny_cnn
+from toys import UNDER_LINF, patterns, teacher_for, tiny_cnn
 
 import unshaken
-from unshaken.methods.presets import PRESETS
 
 # 66 images make two groups of the nuclear norm, and the last 3 leave one process without any.
 DATA = patterns(135, noise=0.3)
@@ -84,7 +83,7 @@ def train_all():
     unshaken.Threat.corner = lambda threat, x, size=1: size * threat.eps * (noise(x) - 0.5).sign()
     torch.randn_like = lambda x: noise(x) - 0.5
     results = {}
-    for name in PRESETS:
+    for name in UNDER_LINF:
         results[name] = train(tiny_cnn(norm=False), unshaken.method(name, watchdog=None))
     results["extra"] = train(
         tiny_cnn(norm=False), unshaken.method("fbf"), extra=patterns(50, seed=5)

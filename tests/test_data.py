@@ -99,7 +99,7 @@ def test_a_rounding_error_outside_the_range_is_accepted():
         (lambda: (Y, X), "Pass \\(images, labels\\)"),
         (lambda: X, "data must be"),
         (lambda: "sampel", "Did you mean 'sample'"),
-        (lambda: saved(images=BYTES, labels=Y), "holds images, labels"),
+        (lambda: saved(scans=BYTES, kinds=Y), "holds scans, kinds"),
         (lambda: saved(x=BYTES, y=Y.numpy().astype(object)), "numeric arrays"),
         (lambda: saved(x_test=BYTES, y_test=Y), "no training images"),
         (lambda: Items(lambda i: X[i, :, : 3 + i % 2]), "differ in size"),

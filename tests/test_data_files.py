@@ -183,12 +183,15 @@ def by_numpy(rows):
         lines([[at, *row] for at, row in enumerate(LAST)], ["", *range(64), "target"]),
         lines(FIRST, [*range(65)]),
         lines(FIRST),
+        lines(
+            np.array(FIRST)[:, [0, *np.argsort(NUMBERED) + 1]].tolist(), ["y", *sorted(NUMBERED)]
+        ),
         lines(LAST),
         by_numpy(FIRST),
         lines([[y, *(v / 255 for v in x)] for y, *x in FIRST], ["label", *NUMBERED]),
         lines([[y, " ".join(map(str, x))] for y, *x in FIRST], ["emotion", "pixels"]),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_table_of_pixels_is_read(text):
     Path("set.csv").write_text(text, "utf-8", newline="")
@@ -242,6 +245,37 @@ def save_pictures(folder, suffix="png"):
     Path(folder).mkdir(parents=True)
     for at, picture in enumerate(PICTURES):
         picture.save(f"{folder}/{at:05}.{suffix}")
+
+
+@pytest.mark.parametrize("separator", ", ")
+def test_a_list_of_pictures_may_have_many_numbers_beside_them(separator):
+    save_pictures("pictures")
+    rows = [[f"pictures/{at:05}.png", label, *range(16)] for at, label in enumerate(LABELS)]
+    headings = ["path", "label", *(f"feature{at}" for at in range(16))]
+    Path("list.txt").write_text(lines(rows, headings, separator))
+    assert_holds(open_data("list.txt").testing(), COLOUR)
+
+
+def test_a_parquet_files_column_of_splits_is_followed():
+    hugging_face().add_column("split", ["train"] * 50 + ["test"] * 10).to_parquet("set.parquet")
+    assert_holds(open_data("set.parquet").testing(), COLOUR[50:], LABELS[50:])
+
+
+def test_another_pickle_of_flat_images_is_read_in_its_own_order():
+    flat = CIFAR.transpose(0, 2, 3, 1).reshape(60, -1)
+    Path("set.p").write_bytes(pickle.dumps({"features": flat, "labels": [*LABELS]}))
+    assert_holds(open_data("set.p").testing(), CIFAR)
+
+
+def test_an_npz_pairs_x_with_y_whatever_else_it_holds():
+    np.savez("set", x=GREY[:, 0], y=LABELS, labels=NAMES, target=LABELS[::-1], train_labels=LABELS)
+    assert_holds(open_data("set.npz").testing(), GREY)
+
+
+def test_a_folder_may_have_a_table_for_each_split():
+    for name, rows in ("mnist_train", FIRST[:40]), ("mnist_test", FIRST[40:]):
+        Path(f"{name}.csv").write_text(lines(rows, ["label", *NUMBERED]))
+    assert_holds(open_data(".").testing(), GREY[40:], LABELS[40:])
 
 
 def test_gtsrbs_list_finds_its_pictures_below_it():

@@ -14,9 +14,8 @@ import pytest
 import torch
 from distributed_worker import WITH_BATCH_NORM
 from torch.testing import assert_close
-from toys import untimed
+from toys import UNDER_LINF, untimed
 
-from unshaken.methods.presets import PRESETS
 from unshaken.runs import RunFolder, files
 
 MEMBER = str(Path(__file__).with_name("distributed_worker.py"))
@@ -105,7 +104,7 @@ def members(tmp_path_factory):
 
 @pytest.mark.xdist_group("members")
 @pytest.mark.parametrize(
-    "method", [*PRESETS, "own part", *(f"{m} with batch norm" for m in WITH_BATCH_NORM)]
+    "method", [*UNDER_LINF, "own part", *(f"{m} with batch norm" for m in WITH_BATCH_NORM)]
 )
 def test_two_processes_match_one(method, members):
     alone, leader, other = (results[method] for results in members)

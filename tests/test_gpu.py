@@ -217,6 +217,22 @@ def test_every_attack_raises_the_loss_within_its_budget(name, norm, victim, gpu)
     )
 
 
+def test_other_threats_and_certificates_are_the_cpus(victim, gpu):
+    model, *data = victim
+    options = {"threats": ["linf:0.03", "l1:1"], "first": 12, "certify": True, "corruptions": True}
+    ours, theirs = (unshaken.evaluate(model, data, **options, device=d) for d in (gpu, "cpu"))
+    assert torch.equal(ours.certified, theirs.certified) and ours.certified.any()
+    assert (ours.robust != theirs.robust).sum() <= 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"method": "ibp"}, {"method": "gaussian", "norm": "l2"}, {"norm": "l1", "eps": 1}]
+)
+def test_training_for_them_works(options, gpu):
+    options = {"eps": 0.05, "epochs": 3, "batch_size": 16, "val": VAL, "device": gpu} | options
+    assert unshaken.train(tiny_cnn(), DATA, **options).history[-1]["val_clean_accuracy"] > 0.8
+
+
 def test_the_nuclear_norm_is_the_cpus(gpu):
     logits, reference = torch.randn(2, 150, 10)
     assert_close(

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from toys import PassCounter, patterns, teacher_for, tiny_cnn
+from toys import UNDER_LINF, PassCounter, patterns, teacher_for, tiny_cnn
 
 import unshaken
 from unshaken import InputError, Trainer, parts
@@ -23,6 +23,7 @@ PASSES = {
     ("fast", "fgsm", "r-fgsm", "fbf", "n-fgsm"): (2, 2),
     ("nuat", "nuat-wa", "nuat-hybrid", "gat", "gat-wa"): (4, 3),
     ("nuat2", "nuat2-wa"): (5, 4),
+    ("union",): (6, 6),
     ("at",): (11, 11),
     ("at-te",): (12, 11),
     ("at-awp", "mart", "rslad"): (12, 12),
@@ -71,7 +72,7 @@ def test_ensembling_costs_nothing_before_it_starts():
     assert passes_of_a_step(tiny_cnn(), "at-te-bs", step=0) == (12, 12)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", UNDER_LINF)
 def test_every_parameter_gets_a_gradient_under_autocast(name):
     model = tiny_cnn()
     trainer = late_trainer(model, name, runtime=Runtime(torch.device("cpu"), bfloat16=True))
@@ -81,7 +82,7 @@ def test_every_parameter_gets_a_gradient_under_autocast(name):
     assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name != "nuat-hybrid"])
+@pytest.mark.parametrize("name", [name for name in UNDER_LINF if name != "nuat-hybrid"])
 def test_a_step_reads_nothing_back_from_the_device(name):
     trainer = late_trainer(tiny_cnn(), name)
     trainer.clock.step = 16
@@ -97,7 +98,7 @@ def fashion():
     return F.avg_pool2d(images.tensor() / 255, 2), images.labels
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", UNDER_LINF)
 def test_five_epochs_on_1500_images_learn(name, fashion):
     train = partial(unshaken.train, "small-cnn", fashion, eps=0.05, epochs=5, progress=False)
     run = train(method=name, teacher=teacher_for(name) and train().model)

@@ -48,7 +48,13 @@ def side_by_side(name, epochs):
 
 
 def test_every_published_preset_has_a_transcription():
-    assert set(PRESETS) == {*METHODS, "fast"}
+    assert set(PRESETS) == {
+        *METHODS,
+        "fast",
+        "union",
+        "ibp",
+        "gaussian",
+    }
 
 
 @pytest.mark.parametrize(("name", "norm", "eps"), CASES)

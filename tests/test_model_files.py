@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from functools import partial
 from html import unescape
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 from torchvision import transforms
-from toys import Around, codes, patterns, save_folder, tiny_cnn
+from toys import Around, codes, patterns, same_weights, save_folder, tiny_cnn
 
 import unshaken
 from unshaken import InputError
@@ -76,6 +77,14 @@ FORMS = {
     "logits first": lambda model, _: with_features(model, lambda z, f: (z, f)),
     "logits last": lambda model, _: with_features(model, lambda z, f: [f, None, z]),
     "dict": lambda model, _: with_features(model, lambda z, f: {"embedding": f, "out": z}),
+    "auxiliary": lambda model, _: with_features(model, lambda z, f: {"aux": -z, "out": z}),
+    "program": lambda model, x: torch.export.export(model, (x[:7],)),
+    "onnx that squeezes": lambda model, x: as_onnx(
+        Around(model, after=torch.squeeze), x[:1], dynamic=False
+    ),
+    "onnx with its top classes": lambda model, x: as_onnx(
+        Around(model, after=lambda z: (*z.topk(3), z)), x
+    ),
     "function": lambda model, _: lambda x: model(x),
     "function of arrays": lambda model, _: (
         lambda x: model(torch.from_numpy(np.asarray(x))).detach().numpy()
@@ -100,11 +109,20 @@ def test_every_form_gets_the_modules_verdict(form, victim, expected):
 
 def test_a_function_leaves_its_module_as_it_was():
     model, data = tiny_cnn().train(), patterns(20)
-    result = unshaken.evaluate(lambda x: model(x), data, eps=0.01, suite="quick")
-    assert model.training and isinstance(model[1], nn.BatchNorm2d)
+    result = unshaken.evaluate(partial(nn.Module.__call__, model), data, eps=0.01, suite="quick")
+    assert model.training and same_weights(model, tiny_cnn())
     assert torch.equal(result.predictions, model.eval()(data[0]).argmax(1))
     with pytest.raises(InputError, match="nothing to train"):
         unshaken.train(lambda x: model(x), data, eps=0.01)
+
+
+def test_a_function_can_be_named(command, npz):
+    Path("own.py").write_text("def scores(images):\n    return images.flatten(1)[:, :10]\n")
+    code, out, _ = command("eval own.py:scores --data toy.npz --eps 0 --json")
+    images = torch.from_numpy(np.load(npz)["x_test"])
+    assert (
+        code == 0 and json.loads(out)["predictions"] == images.flatten(1)[:, :10].argmax(1).tolist()
+    )
 
 
 class TwoHeads(nn.Module):

@@ -13,11 +13,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.testing import assert_close
-from toys import Around, patterns, same_weights, teacher_for, tiny_cnn, untimed
+from toys import UNDER_LINF, Around, patterns, same_weights, teacher_for, tiny_cnn, untimed
 
 import unshaken
 from unshaken import InputError, Interrupted, TrainingError
-from unshaken.methods.presets import PRESETS
 from unshaken.runs import RunFolder, files
 
 DATA = patterns(70, noise=0.3)
@@ -59,7 +58,7 @@ def weight_files(folder):
     return {path.name: path.read_bytes() for path in Path(folder).glob("[bl]*.safetensors")}
 
 
-@pytest.mark.parametrize("method", PRESETS)
+@pytest.mark.parametrize("method", UNDER_LINF)
 def test_every_method_resumes_within_an_epoch_to_the_same_bits(method, monkeypatch):
     options = {"method": method, "teacher": (teacher := teacher_for(method))}
     whole, again = train(**options, out="whole"), "teacher=..., " * bool(teacher)

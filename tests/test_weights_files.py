@@ -18,7 +18,7 @@ from toys import codes, patterns, same_weights, tiny_cnn
 
 import unshaken
 from unshaken import InputError
-from unshaken.models import ModelSpec, matching
+from unshaken.models import ModelSpec
 
 SHAPE, IMAGES = (3, 8, 8), patterns(6)[0]
 MEAN, STD = torch.tensor([0.4, 0.5, 0.6]), torch.tensor([0.2, 0.3, 0.25])
@@ -60,6 +60,8 @@ LAYOUTS = {
     "compiled": lambda state: under("_orig_mod.", state),
     "flags": lambda state: {"epoch": 3, "args": Namespace(lr=1, out=Path("a")), "model": state},
     "numpy": lambda state: {"net": state, "best": np.mean([1.0]), "rng": np.random.get_state()},
+    "odd arrays": lambda state: {"net": state, "a": np.zeros((0, 3)), "b": np.ones(2, "g")},
+    "with its loss": lambda state: state | {"criterion.weight": torch.ones(10)},
     "objects": lambda state: {"g": state, "x": [Trap(), Settings(a=1), defaultdict(list), {1}]},
     "own dict": lambda state: Settings(run=Settings(state)),
     "slots": Slotted,
@@ -123,6 +125,10 @@ def madry(state):
     [
         madry,
         lambda state: {"0.mean": MEAN, "0.std": STD} | under("1.", state),
+        lambda state: {"state_dict": state, "mean": MEAN, "std": STD},
+        lambda _: nn.Sequential(
+            torchvision.transforms.Normalize(MEAN.tolist(), STD.tolist()), tiny_cnn(seed=1)
+        ),
         lambda state: state | {"mu": MEAN.view(1, 3, 1, 1), "sigma": STD.view(1, 3, 1, 1)},
         lambda state: {"pixel_mean": 255 * MEAN, "pixel_std": 255 * STD} | under("net.", state),
     ],
@@ -140,8 +146,36 @@ def test_a_standardising_layer_beside_the_network_is_applied(layout):
 def test_other_means_are_not_taken_for_one():
     network = tiny_cnn(seed=1).eval()
     loss = {"mean": torch.tensor(0.3), "std": torch.tensor(0.1)}
-    torch.save({"model": network.state_dict(), "loss": loss, **loss}, "w")
+    results = {"results": {"mean": MEAN.numpy(), "std": STD.numpy()}, "mean_losses": MEAN}
+    state = under("net.", network.state_dict()) | under("loss_stats.", loss)
+    torch.save({"model": state, "val": loss, **loss, **results}, "w")
     assert_close(opened()(IMAGES), network(IMAGES))
+
+
+def test_a_network_that_standardises_itself_is_not_standardised_again():
+    network = nn.Sequential(unshaken.Standardise(MEAN, STD), tiny_cnn(seed=1)).eval()
+    state = network.state_dict()
+    torch.save({"state_dict": state, "ema": state, "mean": MEAN, "std": STD}, "w")
+    for weights in "w", "w:ema":
+        blank = nn.Sequential(unshaken.Standardise([0] * 3, [1] * 3), tiny_cnn())
+        assert_close(opened(weights, blank)(IMAGES), network(IMAGES))
+
+
+def test_weights_that_are_left_out_are_named():
+    state = tiny_cnn(seed=1).state_dict()
+    torch.save(under("backbone.", state) | {"projector.weight": torch.ones(4, 4)}, "w")
+    torch.save(state | under("ema.", tiny_cnn(seed=3).state_dict()), "flat")
+    for file, code in ("w", "unused-weights"), ("flat", "several-weights"):
+        (spec := ModelSpec(network := tiny_cnn(), file)).as_saved(SHAPE)
+        assert codes(spec) == [code] and same_weights(network, tiny_cnn(seed=1))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_layer_converts_its_own_old_names():
+    old = nn.Sequential(nn.Flatten(), nn.utils.weight_norm(nn.Linear(192, 4)))
+    torch.save({"model": old.state_dict()}, "w")
+    new = nn.Sequential(nn.Flatten(), nn.utils.parametrizations.weight_norm(nn.Linear(192, 4)))
+    assert_close(opened(network=new)(IMAGES), old(IMAGES))
 
 
 def with_tar(path):
@@ -176,6 +210,7 @@ def saved(value):
         (saved(lambda _: tiny_cnn(classes=3).state_dict()), r"do not fit.*has shape \(3, 128\)"),
         (saved(lambda state: state | {"2.weight": MEAN}), "do not fit.*has no 2.weight"),
         (saved(lambda state: {"net": state, "normalize": {"w": MEAN}}), "holds normalize.w"),
+        (saved(lambda state: {"0.m": MEAN, "0.s": STD} | under("1.", state)), "holds 0.m, 0.s"),
     ],
 )
 def test_a_refusal_names_the_true_cause(save, message):
@@ -228,5 +263,5 @@ def test_a_transformers_own_file_loads(vit):
 def test_a_run_opens_under_a_release_of_transformers_that_has_other_names(vit):
     run = unshaken.train("hf:./vit", patterns(20, 2), eps=0.01, epochs=1, out="run")
     weights = ModelSpec("hf:./vit", "run/best.safetensors")._weights
-    assert matching._plain(weights).keys() == load_file("vit/model.safetensors").keys()
+    assert weights.plain.keys() == load_file("vit/model.safetensors").keys()
     assert same_weights(unshaken.load("run"), run.model)

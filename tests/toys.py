@@ -9,6 +9,8 @@ from torch import nn
 import unshaken
 from unshaken.methods.presets import PRESETS
 
+UNDER_LINF = [name for name in PRESETS if name != "gaussian"]
+
 
 def patterns(count, classes=10, shape=(3, 8, 8), seed=0, noise=0.15):
     """Noisy copies of one random picture per class. Every seed has the same pictures."""
@@ -87,9 +89,12 @@ def teacher_for(method):
 
 
 def brief_methods():
-    """Every preset, and a few mixtures. Two steps of an attack or a search show all that ten do."""
+    """The presets, and a few mixtures. Two steps of an attack or a search show all that ten do."""
     methods = {}
-    for name, method in PRESETS.items():
+    for name in UNDER_LINF:
+        if name == "ibp":  # it traces the model in each step, and so is never replayed
+            continue
+        method = PRESETS[name]
         if getattr(method.attack, "steps", 1) > 2:
             method = method.but(attack={"steps": 2})
         if method.perturbation and method.perturbation.rounds > 2:
@@ -122,6 +127,12 @@ def lowest_linear_margins(weight, bias, images, labels, threat):
     room = torch.where(slope > 0, x, 1 - x)
     if threat.norm == "linf":
         move = room.clamp(max=threat.eps)
+    elif threat.norm == "l1":  # the steepest pixels first
+        order = slope.abs().argsort(2, descending=True)
+        ranked = room.gather(2, order)
+        move = room.scatter(
+            2, order, (threat.eps - ranked.cumsum(2) + ranked).clamp(0 * ranked, ranked)
+        )
     else:  # in proportion to its weight, by a factor that uses up the budget
         low, high = torch.zeros_like(slope[..., :1]), torch.full_like(slope[..., :1], 1e5)
         for _ in range(70):

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from unshaken import settings
 from unshaken.errors import InputError
 from unshaken.parsing import Budget, Deviation, FilePath, ImageSize, Mean, ResizeTarget
-from unshaken.settings import About, Count, Positive, Proportion, Role, Settings
+from unshaken.settings import About, Count, Positive, Proportion, Role, Settings, Whole
 
 FORMAT = 3  # of run folders
 FROM_PYTHON = "<python object>"  # stands in a saved config for what no name can open again
@@ -61,6 +61,11 @@ Interpolation = Annotated[
 ResizeLibrary = Annotated[
     Literal["pillow", "torch", "opencv"] | None,
     About("Whose resize to match: pillow, torch or opencv.", Role.OF_DATA),
+]
+Threats = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda given: _threats(given)),
+    About("In place of eps and norm, several threats such as linf:8/255.", Role.OF_DATA),
 ]
 Seed = Annotated[settings.Seed, About("The seed of all randomness.")]
 Device = Annotated[
@@ -176,7 +181,8 @@ class Config(Settings):
             Role.OF_DATA,
         ),
     ] = None
-    norm: Annotated[str, About("The budget's norm, such as linf or l2.", Role.OF_DATA)] = "linf"
+    norm: Annotated[str, About("The budget's norm: linf, l2 or l1.", Role.OF_DATA)] = "linf"
+    threats: Threats = ()
     method: Annotated[
         str, About("See `unshaken list methods`, or name your own as FILE.py:CALLABLE.", Role.PATH)
     ] = "fast"
@@ -217,6 +223,13 @@ class Config(Settings):
     suite: Annotated[
         str, About("For the command's final evaluation.", Role.NO_EFFECT | Role.NO_KEYWORD)
     ] = "standard"
+    certify: Annotated[
+        bool | None,
+        About(
+            "Certify in the command's final evaluation. By default, if the method trains for it.",
+            Role.NO_EFFECT | Role.NO_KEYWORD,
+        ),
+    ] = None
     checkpoint_minutes: Annotated[
         Positive, About("Also save this often within an epoch.", Role.RESUMABLE | Role.NO_EFFECT)
     ] = 5.0
@@ -308,6 +321,33 @@ class EvaluationOptions(AttackOptions):
         if self.limit and self.first:
             raise InputError("limit and first both choose the images. Give only one.")
         return self
+
+
+class VerdictOptions(Settings):
+    """What an evaluation finds out, beyond the accuracy under one threat."""
+
+    threats: Threats = ()
+    target: Annotated[
+        Annotated[Whole, Field(ge=0)] | str | None,
+        Field(union_mode="left_to_right"),
+        About("Count only attacks that reach this class, given by its number or name."),
+    ] = None
+    radius: Annotated[bool, About("Also find the smallest changes, and the whole curve.")] = False
+    certify: Annotated[bool, About("Also prove images robust, which gives a lower bound.")] = False
+    smoothing: Annotated[
+        Budget | None,
+        About("Under l2, also certify the smoothed classifier with this deviation of noise."),
+    ] = None
+    corruptions: Annotated[
+        bool, About("Also measure accuracy under noise, blur and the like, and the calibration.")
+    ] = False
+
+
+def _threats(given: Any) -> Any:
+    """From a list, or from text with commas. A `Threat` stands for its own text."""
+    items = given if isinstance(given, list | tuple) else [given]
+    texts = (f"{each.norm}:{each.eps!r}" if hasattr(each, "norm") else str(each) for each in items)
+    return [part.strip() for text in texts for part in text.split(",")]
 
 
 def _replacements(data: Any) -> Any:

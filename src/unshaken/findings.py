@@ -13,6 +13,9 @@ class Kind(NamedTuple):
 KINDS = {
     # The model
     "several-weights": Kind("Several sets of weights"),
+    "stored-standardisation": Kind("Stored standardisation"),
+    "unused-weights": Kind("Unused weights"),
+    "several-outputs": Kind("Several outputs"),
     "training-mode": Kind("Training mode"),
     "gradients-off": Kind("Gradients switched off"),
     "softmax-output": Kind("Output of a softmax"),
@@ -38,6 +41,7 @@ KINDS = {
     "untested-classes": Kind("Untested classes"),
     # The attacks
     "loose-bound": Kind("Loose upper bound", voids=True),
+    "targeted": Kind("Targeted attack"),
     "invalid-examples": Kind("Invalid examples"),
     "rounded-examples": Kind("Rounded examples"),
     # The run

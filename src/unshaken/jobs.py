@@ -9,7 +9,7 @@ from typing import Any, get_args
 from torch import nn
 
 from unshaken import attacks, models
-from unshaken.config import ClassOrder, Config, ModelOptions
+from unshaken.config import ClassOrder, Config, ModelOptions, ResolvedConfig
 from unshaken.data import NAMED_DATA
 from unshaken.distributed import join_world
 from unshaken.errors import Interrupted, choose
@@ -29,7 +29,7 @@ from unshaken.settings import Role
 from unshaken.training import fine_tuning
 from unshaken.training.api import resume, train_from
 from unshaken.training.checkpoints import how_to_continue
-from unshaken.training.method_choice import short_name
+from unshaken.training.method_choice import saved_method, short_name
 from unshaken.training.output_folder import OutputFolder
 from unshaken.training.plan import Objects
 from unshaken.user_code import portable
@@ -104,6 +104,9 @@ def _merge(file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     belongs_to = {"parts": "method", **dict.fromkeys(Config.about(Role.OF_MODEL), "model")}
     belongs_to["teacher_weights"] = "teacher"
     rivals = ("epochs", "minutes")
+    if "threats" in flags or flags.keys() & {"eps", "norm"}:
+        other = ("eps", "norm") if "threats" in flags else ("threats",)
+        file = {key: value for key, value in file.items() if key not in other}
     replaced = {
         key
         for key in ("model", "method", "teacher")
@@ -152,6 +155,7 @@ def _evaluate_run(
             result = evaluate(
                 LoadedModel(folder, ModelOptions(network=network), moved, same_test_images=True),
                 suite=config.suite,
+                **_certificates(config),
                 seed=config.seed,
                 batch_size=config.micro_batch_size,
                 device=device,
@@ -164,6 +168,13 @@ def _evaluate_run(
         ) from None
     _keep_first_verdict(result, run, display)
     return result
+
+
+def _certificates(config: ResolvedConfig) -> dict[str, Any]:
+    """A method that trains for certificates gets them, unless the config says otherwise."""
+    parts = saved_method(config).parts().values()
+    wanted = {k: v for part in parts for k, v in part.certified_by(config.eps).items()}
+    return {} if config.certify is False else wanted or {"certify": bool(config.certify)}
 
 
 def _keep_first_verdict(result: Evaluation, run: RunFolder, display: Display) -> None:

@@ -1,6 +1,7 @@
 """Tests of whether a difference is more than chance."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -47,3 +48,17 @@ def agreement_by_chance(predictions: Tensor, labels: Tensor) -> float:
     size = int(max(predictions.max(), labels.max())) + 1
     predicted, labelled = (each.bincount(minlength=size) for each in (predictions, labels))
     return int(predicted @ labelled) / len(labels) ** 2 if labelled.count_nonzero() > 1 else 0.0
+
+
+@lru_cache(maxsize=2**16)
+def lowest_probability(successes: int, count: int, risk: float) -> float:
+    """Clopper and Pearson's lower bound: a smaller one gives so many less often than `risk`."""
+    # Terms further out are too small for float64 to add.
+    wins = torch.arange(successes, min(count, successes + 10 * math.isqrt(count) + 50) + 1).double()
+    ways = math.lgamma(count + 1) - (wins + 1).lgamma() - (count - wins + 1).lgamma()
+    low, high = 0.0, successes / count
+    for _ in range(40 if successes else 0):
+        p = (low + high) / 2
+        tail = (ways + wins * math.log(p) + (count - wins) * math.log1p(-p)).logsumexp(0)
+        low, high = (p, high) if tail < math.log(risk) else (low, p)
+    return low

@@ -60,6 +60,7 @@ STORAGE = ("storage", b"storage")
 REBUILT: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": OrderedDict,
     "_codecs.encode": lambda text, _: text.encode("latin1"),  # bytes, before protocol 3
+    **dict.fromkeys(("__builtin__.bytes", "builtins.bytes"), lambda: b""),
     "torch.Size": tuple,
     "torch._utils._rebuild_tensor": torch._utils._rebuild_tensor,
     "torch._utils._rebuild_tensor_v2": lambda *given: torch._utils._rebuild_tensor(*given[:4]),
@@ -107,13 +108,15 @@ def load_checkpoint(file: IO[bytes]) -> Any:
 
 
 def as_array(value: Any) -> np.ndarray | None:
-    """Rebuild a NumPy array of numbers from its stand-in."""
+    """Rebuild a NumPy array, or one number, from its stand-in."""
     order: Any
     match value:
         case Inert(name="_reconstruct", state=(*_, shape, Inert() as kind, by_column, content)):
             order = "F" if by_column else "C"
         case Inert(name="_frombuffer", arguments=(content, Inert() as kind, shape, order, *_)):
             pass
+        case Inert(name="scalar", arguments=(Inert() as kind, content)):
+            shape, order = (), "C"
         case _:
             return None
     dtype = np.dtype(kind.arguments[0]).newbyteorder(kind.state[1])

@@ -20,7 +20,7 @@ def heavy_ball(region: Region, sizes: Sequence[float], momentum: float) -> Rule:
 
     def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
         velocity.mul_(momentum).add_(unit_length(gradient))
-        return region.stretch(region.threat.moved(points, velocity, sizes[step]))
+        return region.stretch(region.moved(points, velocity, sizes[step]))
 
     return rule
 
@@ -29,8 +29,7 @@ def frank_wolfe(region: Region, shares: Sequence[float]) -> Rule:
     """Move a share of the way to the point of the ball that the gradient favours."""
 
     def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
-        vertex = region.centre + region.threat.eps * region.threat.direction(gradient)
-        return region.project(points.lerp(vertex, shares[step]))
+        return region.project(points.lerp(region.vertex(gradient), shares[step]))
 
     return rule
 
@@ -59,7 +58,7 @@ class ApgdRule:
         self.region = region
         self.checkpoints = _checkpoints(steps)
         count = len(region.centre)
-        self.size = region.centre.new_full((count,), 2 * region.threat.eps)
+        self.size = region.centre.new_full((count,), 2.0)
         self.best = self.best_at_check = region.centre.new_full((count,), -math.inf)
         self.last_values = region.centre.new_full((count,), math.inf)
         self.rises = torch.zeros_like(self.size)
@@ -78,8 +77,7 @@ class ApgdRule:
             points = self.best_points.where(stuck, points)
             gradient = self.best_gradient.where(stuck, gradient)
 
-        stride = per_image(self.size) * self.region.threat.direction(gradient)
-        ahead = self.region.stretch(points + stride)
+        ahead = self.region.stretch(self.region.moved(points, gradient, per_image(self.size)))
         if step > 0:
             ahead = self.region.stretch(ahead.lerp(2 * points - self.previous, 0.25))
         self.previous = points

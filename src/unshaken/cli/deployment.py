@@ -37,6 +37,9 @@ def export(
 def predict(
     target: o.Target,
     images: Pictures,
+    smoothing: Annotated[
+        Text, Option(help="Ask the smoothed classifier with this deviation of noise.")
+    ] = None,
     as_json: o.AsJson = False,
     quiet: o.Quiet = False,
     **flags: Any,
@@ -44,7 +47,9 @@ def predict(
     """Label new pictures. Each line has a file, its class and the probability."""
     from unshaken import deployment
 
-    answers = deployment.predict(target, images, progress=not quiet, **o.given(**flags))
+    answers = deployment.predict(
+        target, images, smoothing=smoothing, progress=not quiet, **o.given(**flags)
+    )
     lines = (f"{plain(a.file)}\t{plain(a.name)}\t{a.probability:.3f}" for a in answers)
     print(json.dumps({"predictions": [*map(asdict, answers)]}) if as_json else "\n".join(lines))
 

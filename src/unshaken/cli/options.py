@@ -31,8 +31,10 @@ Devices = Annotated[
 Trust = Annotated[
     bool, Option("--trust", help="Open a TorchScript or .pt2 file, which can run code.")
 ]
-Target = Annotated[str, Argument(help="A run folder, a model file or a model's name.")]
-Norm = Annotated[Text, Option(help="Such as linf or l2. Default: the run's, or linf.")]
+Target = Annotated[
+    str, Argument(metavar="MODEL", help="A run folder, a model file or a model's name.")
+]
+Norm = Annotated[Text, Option(help="linf, l2 or l1. Default: the run's, or linf.")]
 
 
 def with_flags(*kinds: type[Settings], role: Role = Role.NONE) -> Callable[[F], F]:

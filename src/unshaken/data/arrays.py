@@ -46,6 +46,14 @@ def blocks_of(file: IO[bytes], shape: tuple[int, ...], dtype: Any) -> Iterator[n
         yield np.frombuffer(raw, dtype).reshape(-1, *shape)
 
 
+def colours_come_last(rows: np.ndarray, side: int) -> bool | None:
+    """For flat colour images: the right order gives the smoother pictures. None if neither does."""
+    pixels = rows.astype(np.float32)
+    orders = pixels.reshape(-1, 3, side, side), np.moveaxis(pixels.reshape(-1, side, side, 3), 3, 1)
+    first, last = (sum(np.abs(np.diff(x, axis=axis)).mean() for axis in (2, 3)) for x in orders)
+    return bool(last < first) if max(first, last) > 1.2 * min(first, last) else None
+
+
 def mixed_images(near: int) -> InputError:
     return InputError(
         f"The images differ in size or type, from about number {near} on. "

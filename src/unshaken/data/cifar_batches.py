@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unshaken.data.arrays import blocks_of, from_blocks
+from unshaken.data.arrays import blocks_of, colours_come_last, from_blocks
 from unshaken.data.headings import key_for
 from unshaken.data.images import Images
 from unshaken.errors import InputError, damaged, listing
@@ -22,6 +22,7 @@ FILES = {
     "test": re.compile(r"(test_batch|test)(\.bin)?"),
 }
 SHAPE = (3, 32, 32)
+SURVEYED = 100  # images, which decide the order of the colours in other pickles
 
 
 def is_binary_batch(path: Path) -> bool:
@@ -68,8 +69,14 @@ def _pickled(path: Path) -> tuple[Any, Any]:
             f"{path} is a pickle that holds {listing(batch) or 'no dict'}. A batch must be a dict "
             "with an array called data, and labels."
         )
-    labels = batch[label_key] if isinstance(batch[label_key], list) else as_array(batch[label_key])
+    labels = batch[label_key]
+    if isinstance(labels, list):
+        labels = [each if (number := as_array(each)) is None else number for each in labels]
+    elif (labels := as_array(labels)) is None:
+        raise InputError(f"The labels in {path} must be a list, or an array of numbers.")
     if pixels.ndim == 2 and 3 * (side := math.isqrt(pixels.shape[1] // 3)) ** 2 == pixels.shape[1]:
+        if colours_come_last(pixels[:SURVEYED], side):
+            return pixels.reshape(-1, side, side, 3), labels
         return torch.tensor(pixels).view(-1, 3, side, side), labels
     return pixels, labels
 

@@ -59,6 +59,12 @@ def has_items(data: object) -> bool:
     return isinstance(data, Dataset | DataLoader) or (indexed and not is_array)
 
 
+def lacks_labels(rows: Any) -> bool:
+    """Hugging Face marks the test labels that a competition keeps to itself with -1."""
+    first = islice(_items(rows), 1) if label_names(rows) else ()
+    return any(image_and_label(row)[1] == -1 for row in first)
+
+
 def picture_resize(rows: Any) -> Callable[[int | None], Resize] | None:
     """Rows of pictures get the default size that the same pictures would get as files."""
     images = (image_and_label(row)[0] for row in islice(_items(rows), SURVEYED))

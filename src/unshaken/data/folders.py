@@ -132,6 +132,9 @@ def _lists(entry: os.DirEntry[str]) -> bool:
 def _classes(folder: Path) -> dict[str, list[str]]:
     classes: dict[str, list[str]] = {}
     entries = _visible(folder)
+    if _has_no_classes(folder):  # the classes may lie one folder further down
+        inner = _visible(next(entry for entry in entries if entry.is_dir()).path)
+        entries = inner if sum(entry.is_dir() for entry in inner) > 1 else entries
     if not any(entry.is_dir() for entry in entries):  # `attack` may have written a class each
         entries += [e for e in _entries(folder) if Path(e, ATTEMPTS).is_file()]
     for entry in entries:

@@ -15,8 +15,8 @@ HEADINGS = {  # from the best name down, without case, spaces and underscores
     ),
     "split": ("split", "subset", "set", "partition"),
     "image": (
-        *("x", "image", "images", "img", "imgs", "pixels", "pixelvalues", "data"),
-        *("input", "inputs", "picture", "photo", "jpg", "png", "webp"),
+        *("x", "pixelvalues", "image", "images", "img", "imgs", "pixels", "data"),
+        *("input", "inputs", "picture", "photo", "jpg", "png", "webp", "features", "batch"),
     ),
 }
 

@@ -29,17 +29,19 @@ def npz_splits(path: Path) -> dict[str, Callable[[], Images]]:
         split = next((SPLITS[word.lower()] for word in words if word.lower() in SPLITS), "all")
         rest = "".join(word for word in words if word.lower() not in SPLITS)
         by_split.setdefault(split, {})[UNNAMED.get(key, rest)] = key
-    pairs = {
-        split: [named[name] for role in ("image", "label") if (name := key_for(role, named))]
-        for split, named in by_split.items()
-    }
-    found = {split: pair for split, pair in pairs.items() if len(pair) == 2}
-    if not found or any(len(pair) == 1 for split, pair in pairs.items() if split != "all"):
+    found = {split: pair for split, named in by_split.items() if (pair := _pair(named))}
+    if not found or any(by_split[split].keys() & {"x", "y"} for split in by_split.keys() - found):
         raise InputError(
             f"{path} holds {', '.join(keys) or 'nothing'}. Save it with x_train, y_train, x_test "
             "and y_test, with x and y, or with image and label."
         )
     return {split: partial(_read, path, *pair) for split, pair in found.items()}
+
+
+def _pair(named: dict[str, str]) -> tuple[str, str] | None:
+    images = key_for("image", named)
+    labels = "y" if images == "x" and "y" in named else key_for("label", named)
+    return (named[images], named[labels]) if images and labels else None
 
 
 def _read(path: Path, images: str, labels: str) -> Images:

@@ -1,18 +1,27 @@
 """Turn whatever was passed as `data` into a `Source`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 from unshaken.data.arrays import from_arrays
 from unshaken.data.cifar_batches import batch_splits, is_binary_batch
-from unshaken.data.datasets import from_dataset, has_items, picture_resize, refuse_randomness
-from unshaken.data.folders import TABLES, holds_pictures, list_folder
+from unshaken.data.datasets import (
+    from_dataset,
+    has_items,
+    lacks_labels,
+    picture_resize,
+    refuse_randomness,
+)
+from unshaken.data.folders import TABLES, holds_pictures, list_folder, pictures_in
 from unshaken.data.headings import key_for
 from unshaken.data.idx import idx_splits, is_idx
+from unshaken.data.images import Images
+from unshaken.data.listing import PICTURE
 from unshaken.data.named import NAMED_DATA, open_named
 from unshaken.data.npz import npz_splits
 from unshaken.data.parquet import Shards, shards_by_split
@@ -23,6 +32,7 @@ from unshaken.data.tables import list_table
 from unshaken.errors import InputError, listing, unknown
 from unshaken.file_kinds import Kind, kind_of
 
+ILLUSTRATIONS = 3  # pictures, as in the readme of a set that is stored in another form
 USUAL_ADVICE = "Data may be a folder, or a CSV, .npz, Parquet, IDX or CIFAR batch file."
 ADVICE = {
     Kind.NPY: "Save the images and the labels together, with numpy.savez(file, x=..., y=...).",
@@ -78,6 +88,8 @@ def _open_mapping(data: Mapping[Any, Any]) -> Source:
 
 
 def _of_rows(splits: Mapping[str, Any], name: str | None) -> Source:
+    if splits.keys() >= {"val", "test"} and lacks_labels(splits["test"]):
+        splits = {split: rows for split, rows in splits.items() if split != "test"}
     first = splits.get("train", next(iter(splits.values())))
     stored = isinstance(first, Shards) or isinstance(getattr(first, "features", None), Mapping)
     return Source(
@@ -101,12 +113,32 @@ def _open_path(path: Path, given: str) -> Source:
 
 def _open_folder(folder: Path) -> Source:
     name = str(folder)
-    if not holds_pictures(name):
-        if splits := idx_splits(folder) or batch_splits(folder):
-            return replace(Source.of_arrays(splits, name), numbered=True)
+    if sum(bool(PICTURE.search(path)) for path in islice(pictures_in(name), 100)) <= ILLUSTRATIONS:
+        inner = [each for each in folder.iterdir() if each.is_dir() and each.name[0] != "."]
+        for place in folder, *inner[: len(inner) == 1]:  # an archive may unpack into a folder
+            if splits := idx_splits(place) or batch_splits(place) or _pixel_files(place):
+                return replace(Source.of_arrays(splits, name), numbered=True)
         if shards := shards_by_split(folder):
-            return _of_rows({split: Shards(files) for split, files in shards.items()}, name)
+            return _of_shards(shards, name)
     return Source.of_files(list_folder(folder), name)
+
+
+def _of_shards(files: Mapping[str, list[Path]], name: str) -> Source:
+    splits = {split: Shards(each) for split, each in files.items()}
+    return _of_rows(splits["all"].by_split() if splits.keys() == {"all"} else splits, name)
+
+
+def _pixel_files(folder: Path) -> dict[str, Callable[[], Images]]:
+    """A folder may have a table of pixels for each split."""
+    files = [(split_named(file.stem), file) for file in sorted(folder.glob("*.csv"))]
+    named = [(split, file) for split, file in files if split and holds_pixels(file)]
+    if len(dict(named)) < len(named):
+        raise InputError(f"{folder} has several tables for one split. Name one of them.")
+    return {split: partial(_whole_table, file) for split, file in named}
+
+
+def _whole_table(file: Path) -> Images:
+    return Source.of_arrays(pixel_splits(file), None).testing()
 
 
 def _open_file(path: Path) -> Source:
@@ -117,7 +149,7 @@ def _open_file(path: Path) -> Source:
     if is_idx(path):
         return Source.of_arrays(idx_splits(path), name)
     if kind in (Kind.PARQUET, Kind.ARROW):
-        return _of_rows({"all": Shards([path])}, name)
+        return _of_shards({"all": [path]}, name)
     if kind == Kind.NPZ or (kind == Kind.CUT_OFF and path.suffix == ".npz"):
         return Source.of_arrays(npz_splits(path), str(path.resolve()))
     if path.suffix.lower() in TABLES and kind in (Kind.TEXT, Kind.UNKNOWN, Kind.CUT_OFF):

@@ -2,17 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from unshaken.data.headings import key_for
+from unshaken.data.split_column import row_splits
 from unshaken.data.split_names import split_named
 from unshaken.errors import InputError, damaged, listing, require
 
 SUFFIXES = (".parquet", ".arrow")
 ROWS_AT_ONCE = 64
-SHARD = re.compile(r"[-_]?\d+(-of-\d+)?(-\w+)?$")
+SHARD = re.compile(r"^part-.*|[-_]?\d+(-of-\d+)?(-\w+)?$")
 
 
 def shards_by_split(path: Path) -> dict[str, list[Path]]:
@@ -48,13 +50,23 @@ def _shards(folder: Path) -> list[Path]:
 class Shards:
     """The rows of some files, as dicts. Only a few are in memory at a time."""
 
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Path], kept: Sequence[bool] | None = None) -> None:
         require("pyarrow", "parquet")
-        self.files = files
+        self.files, self._kept = files, kept
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for batch in self._batches():
-            yield from batch.to_pylist()
+        rows = (row for batch in self._batches() for row in batch.to_pylist())
+        return rows if self._kept is None else compress(rows, self._kept)
+
+    def by_split(self) -> dict[str, "Shards"]:
+        """Follow a column that names each row's split, if there is one."""
+        batch = next(self._batches(), None)
+        if batch is None or (column := key_for("split", batch.schema.names)) is None:
+            return {"all": self}
+        cells = (cell for batch in self._batches() for cell in batch[column].to_pylist())
+        rows = [(number, [str(cell)]) for number, cell in enumerate(cells, 1)]
+        splits = row_splits({"split": 0}, [column], rows, self.files[0])
+        return {name: Shards(self.files, [s == name for s in splits]) for name in {*splits}}
 
     @property
     def class_names(self) -> list[str] | None:

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from unshaken.data.arrays import from_blocks
+from unshaken.data.arrays import colours_come_last, from_blocks
 from unshaken.data.headings import key_for
 from unshaken.data.images import Images, block_size
+from unshaken.data.listing import PICTURE
 from unshaken.data.split_column import BLANKS, Row, row_splits, without_decimals
 from unshaken.errors import InputError, listing
 
@@ -22,7 +23,6 @@ FEWEST_PIXELS = 16
 SURVEYED = 500  # rows, which decide the layout and the range of the values
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 PIXEL_HEADING = re.compile(r"(?!unnamed)\D*\d[\dx_ .,-]*[rgb]?", re.I)
-CLEARLY = 1.2  # times rougher, for one order of the colours to rule the other out
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ def _first_row(file: Path) -> tuple[str, list[Row]] | None:
     for separator in "\t;|,":
         start = [*islice(_rows(file, separator), 8)]
         for at, (_, cells) in enumerate(start):
+            if any(map(PICTURE.search, cells)):
+                return None
             words = [word for cell in cells for word in cell.split()]
             numbers = sum(bool(NUMBER.fullmatch(word)) for word in words)
             if len(cells) > 1 and numbers >= max(FEWEST_PIXELS, 0.8 * len(words)):
@@ -99,6 +101,7 @@ def _layout(file: Path) -> _Table:
         names = [str(at) if cell else "" for at, cell in enumerate(names)]
     label = key_for("label", names)
     pixels = [at for at, name in enumerate(names) if PIXEL_HEADING.fullmatch(name)]
+    pixels.sort(key=lambda at: [*map(int, re.findall(r"\d+", names[at]))])  # pixel10 after pixel2
     if len(pixels) < FEWEST_PIXELS:
         pixels = [at for at, cell in enumerate(cells) if len(cell.split()) >= FEWEST_PIXELS][:1]
     if label is not None and pixels:
@@ -152,7 +155,7 @@ def _body(table: _Table) -> Iterator[Row]:
 
 def _numbers(table: _Table, rows: list[Row]) -> np.ndarray:
     span = slice(table.pixels[0], table.pixels[-1] + 1)
-    in_one_run = span.stop - span.start == len(table.pixels)
+    in_one_run = table.pixels == [*range(span.start, span.stop)]
     texts = [
         " ".join(cells[span] if in_one_run else (cells[at] for at in table.pixels))
         for _, cells in rows
@@ -183,7 +186,11 @@ def _read(table: _Table) -> Images:
             f"{table.file} has {survey.shape[1]:,} pixels in a row, which is no square image in "
             "grey or colour. Reshape them yourself, and save an .npz file."
         )
-    colours_last = shape[0] == 3 and _colours_come_last(survey, shape[1], table.file)
+    if (colours_last := shape[0] == 3 and colours_come_last(survey, shape[1])) is None:
+        raise InputError(
+            f"In {table.file}, the colours could come pixel by pixel or plane by plane. Reshape "
+            "them yourself, and save an .npz file."
+        )
     in_levels, labels = survey.max() > 1, list[str]()
 
     def blocks() -> Iterator[torch.Tensor]:
@@ -221,18 +228,3 @@ def _label(table: _Table, row: Row) -> str:
     if NUMBER.fullmatch(cell) and "e" in cell.lower():  # as numpy.savetxt writes numbers
         cell = f"{float(cell.replace(',', '.')):f}"
     return without_decimals(cell)
-
-
-def _colours_come_last(values: np.ndarray, side: int, file: Path) -> bool:
-    """Neighbouring pixels are alike, so the right order gives the smoother pictures."""
-    planes = (
-        values.reshape(-1, 3, side, side),
-        values.reshape(-1, side, side, 3).transpose(0, 3, 1, 2),
-    )
-    first, last = (sum(np.abs(np.diff(x, axis=axis)).mean() for axis in (2, 3)) for x in planes)
-    if max(first, last) < CLEARLY * min(first, last):
-        raise InputError(
-            f"In {file}, the colours could come pixel by pixel or plane by plane. Reshape them "
-            "yourself, and save an .npz file."
-        )
-    return bool(last < first)

@@ -1,6 +1,7 @@
 """Read one item of a data set, or one batch: a pair, or a dict as Hugging Face has them."""
 
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,11 @@ import numpy as np
 from PIL import Image
 
 from unshaken.data import decoding
-from unshaken.data.headings import key_for
+from unshaken.data.headings import key_for, plain_heading
 from unshaken.data.parquet import Shards
 from unshaken.errors import InputError, listing
+
+NO_LABEL = re.compile(r"(id|idx|index|key|name|path|file|text|caption|url)$")
 
 
 def image_and_label(item: Any) -> tuple[Any, Any]:
@@ -37,10 +40,11 @@ def label_names(rows: Any) -> list[str] | None:
 
 def _keys(row: Mapping[Any, Any]) -> tuple[Any, Any]:
     pictures = [key for key, value in row.items() if _is_picture(value)]
-    image = key_for("image", [key for key in row if not isinstance(row[key], str)])
+    image = key_for("image", row)
     image = pictures[0] if image is None and len(pictures) == 1 else image
     rest = [key for key in row if key != image]
-    label = rest[0] if len(rest) == 1 else key_for("label", rest)
+    is_only_one = len(rest) == 1 and not NO_LABEL.search(plain_heading(rest[0]))
+    label = rest[0] if is_only_one and not key_for("label", rest) else key_for("label", rest)
     if image is None or label is None:
         raise InputError(
             f"The rows have {listing(map(str, row))}. Call the picture image, and its class label."
@@ -58,6 +62,8 @@ def _decoded(image: Any) -> Any:
         values = np.asarray(image)
         is_bytes = values.dtype.kind == "i" and values.min() >= 0 and values.max() <= 255
         return values.astype(np.uint8) if is_bytes else values
+    if isinstance(image, str | Path):
+        image = {"path": str(image)}
     if not isinstance(image, bytes | Mapping):
         return image
     fields: Mapping[str, Any] = image if isinstance(image, Mapping) else {"bytes": image}

@@ -92,7 +92,10 @@ def _rows(file: Path) -> list[Row]:
     try:
         text = file.read_text("utf-8-sig")
         # The separator is the one that parts the most lines, whatever title stands above them.
-        separator = max("\t;,|", key=lambda each: _separator_score(text[: 2**16], each))
+        start = text[: 2**16]
+        separator = max("\t;,|", key=lambda each: _separator_score(start, each))
+        if not _separator_score(start, separator)[0] and _separator_score(start, " ")[0]:
+            separator = " "
         return list(_split(text, separator, check=True))
     except UnicodeDecodeError:
         raise InputError(f'{file} is not UTF-8 text. Save it as "CSV UTF-8".') from None

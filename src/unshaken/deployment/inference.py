@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from unshaken import models
 from unshaken.attacks import AttackFunction, Pgd
+from unshaken.certification.smoothing import ABSTAINS, smoothed
 from unshaken.config import (
     AttackOptions,
     EvaluationOptions,
@@ -21,6 +22,7 @@ from unshaken.config import (
 )
 from unshaken.data import Images, Resize, Source, as_floats, read_files
 from unshaken.data.folders import ATTEMPTS, pictures_in
+from unshaken.data.images import block_size
 from unshaken.data.picture_files import Pictures, usual_resize
 from unshaken.distributed import SINGLE_PROCESS
 from unshaken.errors import InputError
@@ -29,6 +31,7 @@ from unshaken.evaluation.api import Budget, batch_attack
 from unshaken.evaluation.logit_reader import LogitReader
 from unshaken.evaluation.repairs import Repair, RepairingMode
 from unshaken.evaluation.request import open_request
+from unshaken.parsing import parse_eps
 from unshaken.progress import Display
 from unshaken.runs import files
 from unshaken.runs.loaded_model import AnyModel, LoadedModel
@@ -65,9 +68,18 @@ class Attempt:
 
 @with_keywords(InputOptions, ModelOptions)
 def predict(
-    model: AnyModel, images: Files, *, progress: bool = True, **settings: Any
+    model: AnyModel,
+    images: Files,
+    *,
+    smoothing: Budget | None = None,
+    progress: bool = True,
+    **settings: Any,
 ) -> list[Prediction]:
-    """Classify each picture file, and each picture in any folder that is given."""
+    """Classify each picture file, and each picture in any folder that is given.
+
+    With `smoothing`, the smoothed classifier with that deviation of noise answers, or abstains.
+    """
+    classify = _classify if smoothing is None else partial(_vote, parse_eps(smoothing))
     loaded, options = LoadedModel.of(model, settings), InputOptions(**InputOptions.take(settings))
     device, paths = pick_device(options.device), _listed(images)
     with isolated(0, device), torch.no_grad():
@@ -77,9 +89,7 @@ def predict(
         resized = read_files(source.testing(), Display(progress), SINGLE_PROCESS)
         network = duplicate(loaded.spec.as_saved(resized.shape)).to(device, torch.float32).eval()
         classes = models.count_classes(network, as_floats(resized.read(slice(1))).to(device))
-        predictions = [
-            _classify(network, as_floats(block).to(device)) for block in resized.blocks()
-        ]
+        predictions = [classify(network, as_floats(block).to(device)) for block in resized.blocks()]
     for finding in loaded.spec.findings:
         Display(progress).say(f"! {finding}")
     names = loaded.preprocessing_with(classes).class_names or ()
@@ -171,8 +181,17 @@ def _classify(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
     return logits.softmax(1).amax(1)[: len(images)], logits.argmax(1)[: len(images)]
 
 
+def _vote(sigma: float, model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the smoothed classifier's shares of the votes, and its classes."""
+    size = block_size(tuple(images.shape[1:])) // 8 + 2
+    found = smoothed(lambda noisy: _classify(model, noisy)[1], images, sigma, 0.0, size)
+    return found.share, found.predictions
+
+
 def _name(names: Sequence[str], label: int) -> str:
-    return names[label] if 0 <= label < len(names) else str(label)
+    if label == ABSTAINS:
+        return "(abstains)"
+    return names[label] if label < len(names) else str(label)
 
 
 def _distinct_stems(paths: Sequence[str]) -> Iterator[str]:

@@ -13,11 +13,14 @@ from torch import Tensor, nn
 
 from unshaken import attacks, models
 from unshaken.attacks import AttackFunction, Transfer
-from unshaken.config import EvaluationOptions, ModelOptions
+from unshaken.certification import smoothing
+from unshaken.certification.certifier import Certifier
+from unshaken.config import EvaluationOptions, ModelOptions, VerdictOptions
 from unshaken.data.image_buffer import ImageBuffer
 from unshaken.distributed import join_world
 from unshaken.errors import InputError
 from unshaken.evaluation import findings, suites
+from unshaken.evaluation.chunks import Job
 from unshaken.evaluation.description import arguments, describe_data, describe_model
 from unshaken.evaluation.png import check_channels, save_pngs
 from unshaken.evaluation.request import Request, open_request
@@ -26,6 +29,7 @@ from unshaken.evaluation.scheduling import outcomes
 from unshaken.evaluation.store import Store, save_verdict
 from unshaken.evaluation.suites import SuiteEntry
 from unshaken.evaluation.target_model import PROBE_IMAGES, TargetModel, examined
+from unshaken.evaluation.targeting import Towards
 from unshaken.parsing import parse_eps
 from unshaken.progress import Display
 from unshaken.runs.loaded_model import AnyModel, LoadedModel, ModelName
@@ -34,7 +38,7 @@ from unshaken.settings import with_keywords
 Budget = float | str
 
 
-@with_keywords(EvaluationOptions, ModelOptions)
+@with_keywords(VerdictOptions, EvaluationOptions, ModelOptions)
 def evaluate(
     model: AnyModel,
     data: Any = None,
@@ -42,7 +46,6 @@ def evaluate(
     eps: Budget | Sequence[Budget] | None = None,
     norm: str | None = None,
     suite: SuiteEntry | Sequence[SuiteEntry] = "standard",
-    radius: bool = False,
     distributed: bool | None = None,
     out: str | PathLike[str] | None = None,
     png: bool = False,
@@ -53,23 +56,23 @@ def evaluate(
 
     `model` is an `nn.Module` that takes pixels in [0, 1], or a name. A run folder supplies its own
     test data, `eps` and `norm`; otherwise `norm` is "linf". Several budgets give a curve, and the
-    largest gives the verdict. `radius` also finds each image's smallest change, and so the whole
-    curve. `suite` is a suite, an attack, or a list of them. `limit` samples that many images in the
+    largest gives the verdict. `certify` adds a proven lower bound.
+    `suite` is a suite, an attack, or a list of them. `limit` samples that many images in the
     classes' proportions, and `first` takes that many from the start. With `out`, the verdict and
     the examples are kept in that folder, and an interrupted call continues there.
     """
     start, gradients_were_off = time.monotonic(), not torch.is_grad_enabled()
     loaded = LoadedModel.of(model, settings)
     options = EvaluationOptions(**EvaluationOptions.take(settings))
+    asked = VerdictOptions(**VerdictOptions.take(settings))
     entries, world = suites.entries(suite), join_world(distributed)
     if png and out is None:
         raise InputError("PNG files need a folder to go to. Give out as well.")
     with ExitStack() as stack:
         request, target_model = stack.enter_context(
-            open_request(loaded, data, eps, norm, options, world, progress)
+            open_request(loaded, data, eps, norm, options, world, progress, verdict=asked)
         )
-        if png:
-            check_channels(request.images.shape)
+        _check_combination(request, asked, png)
         opened = [_with_source(entry, request, stack) for entry in entries]
         stages = [suites.stage(entry) for entry in opened]
         suite_name = " + ".join(stage.name for stage in stages)
@@ -81,8 +84,9 @@ def evaluate(
             )
         store = None if out is None else Store(Path(out).expanduser())
         if store:
-            budgets = [f"{threat.norm} {threat.eps!r}" for threat in request.threats]
-            budgets += ["radius"] * radius
+            budgets = [f"{t.norm} {t.eps!r}" for t in (*request.threats, *request.union)]
+            more = asked.model_dump(exclude_defaults=True, exclude={"threats"})
+            budgets += [key if value is True else f"{key} {value}" for key, value in more.items()]
             identity = {**hashes, "budget": budgets, "suite": suite_name, "seed": options.seed}
             sources = (entry.source.model for entry in opened if isinstance(entry, Transfer))
             identity["source model"] = [models.digest(source) for source in sources]
@@ -90,14 +94,18 @@ def evaluate(
             logits = target_model.classify(request.batch(slice(PROBE_IMAGES))[0])[1]
             world.on_leader(lambda: stack.enter_context(store.evaluating(identity, logits)))
 
-        builder = ResultBuilder(request.images, request.threats, request.dtype)
+        certifier = _certifier(request, target_model) if asked.certify else None
+        job = Job(
+            target_model, request.threats, request.union, stages, asked, request.target, certifier
+        )
+        builder = ResultBuilder(request.images, job, request.dtype)
         setup_passes = target_model.passes
         display = Display(progress and world.is_leader)
-        for outcome in outcomes(
-            request, target_model, stages, options.seed, radius, store, world, display
-        ):
+        for outcome in outcomes(request, job, options.seed, store, world, display):
             builder.add(outcome)
         builder.findings += [*target_model.findings, *request.findings]
+        if request.target is not None:
+            builder.findings.append(findings.TARGETED)
         if gradients_were_off:
             builder.findings.append(findings.NO_GRAD)
         if not any(stage.thorough for stage in stages):
@@ -111,7 +119,7 @@ def evaluate(
                 passes=setup_passes + builder.passes,
                 seconds=time.monotonic() - start,
                 model=describe_model(loaded) | {"sha256": hashes["model"]},
-                arguments=arguments(loaded, data, request, entries, options, radius=radius),
+                arguments=arguments(loaded, data, request, entries, options, asked),
                 data=describe_data(request) | {"sha256": hashes["data"]},
             )
             if store:
@@ -131,6 +139,7 @@ def attack(
     *,
     eps: Budget,
     norm: str = "linf",
+    target: int | str | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     device: str | torch.device = "auto",
@@ -138,11 +147,16 @@ def attack(
 ) -> Tensor:
     """Run one attack, and return its images: floats in [0, 1], channels first, within the budget.
 
-    `options` are the attack's own, such as `steps` and `restarts`.
+    `target` is a class to aim at. `options` are the attack's own, such as `steps` and `restarts`.
     """
+    if target in ("least-likely", "random"):  # these name a class for each image
+        options, target = options | {"target": target}, None
     settings = EvaluationOptions(seed=seed, device=device, batch_size=batch_size)
     chosen, data, eps = attacks.named(name, **options), (images, labels), parse_eps(eps)
-    opened = open_request(LoadedModel(model), data, eps, norm, settings, resizes=False)
+    asked = VerdictOptions(target=target)
+    opened = open_request(
+        LoadedModel(model), data, eps, norm, settings, resizes=False, verdict=asked
+    )
     with opened as (request, target_model), batch_attack(chosen, request, target_model) as run:
         result_device = images.device if isinstance(images, Tensor) else "cpu"
         shape = (len(request.images), *request.images.shape)
@@ -166,7 +180,30 @@ def batch_attack(
                 "No gradient reaches the model's input, so this attack would do nothing. "
                 "Use square, spsa or transfer."
             )
-        yield lambda x, labels: threat.around(x).project(run(target_model, x, labels, threat))
+        if request.target is None:
+            yield lambda x, labels: threat.around(x).project(run(target_model, x, labels, threat))
+        else:
+            towards = Towards(target_model, request.target)
+            yield lambda x, labels: threat.around(x).project(run(towards, x, 0 * labels, threat))
+
+
+def _check_combination(request: Request, asked: VerdictOptions, png: bool) -> None:
+    if request.union and (png or asked.radius or asked.smoothing):
+        raise InputError("png, radius and smoothing are for one threat. Give eps and norm.")
+    if asked.smoothing is not None:
+        smoothing.check(asked.smoothing, request.threats[0])
+    if png:
+        check_channels(request.images.shape)
+    if asked.corruptions and request.images.shape[0] not in (1, 3):
+        raise InputError("corruptions needs grey or colour images, with one channel or three.")
+
+
+def _certifier(request: Request, target_model: TargetModel) -> Certifier:
+    example, _ = request.batch(slice(1))
+    certifier = Certifier(target_model.model, example, request.target)
+    if target_model.gives_one_probability and not certifier.graph.ends_in_sigmoid:
+        raise InputError("Cannot bound a model that ends in probabilities. Return its logits.")
+    return certifier
 
 
 def _with_source(entry: SuiteEntry, request: Request, stack: ExitStack) -> str | AttackFunction:
@@ -177,7 +214,7 @@ def _with_source(entry: SuiteEntry, request: Request, stack: ExitStack) -> str |
     model = LoadedModel(entry.source).spec.as_saved(request.images.shape)
     source = stack.enter_context(examined(model, probe, request.threats[0]))
     request.images.check_labels(source.classes, "the source model")
-    return entry.but(source=source)
+    return entry.but(source=source if request.target is None else Towards(source, request.target))
 
 
 def _save(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from unshaken import attacks, models
-from unshaken.config import FROM_PYTHON, EvaluationOptions
+from unshaken.config import FROM_PYTHON, EvaluationOptions, VerdictOptions
 from unshaken.evaluation.request import Request
 from unshaken.evaluation.suites import SuiteEntry
 from unshaken.models.files import names_file
@@ -46,7 +46,7 @@ def arguments(
     request: Request,
     entries: Sequence[SuiteEntry],
     options: EvaluationOptions,
-    **more: Any,
+    asked: VerdictOptions,
 ) -> dict[str, Any]:
     """Return the arguments that differ from their defaults, with paths that hold anywhere."""
     given = loaded.options.model_dump(mode="json", exclude_defaults=True, exclude={"network"})
@@ -55,15 +55,18 @@ def arguments(
     if weights := given.get("weights"):
         given["weights"] = str(Path(weights).expanduser().absolute())
     name = str(run.path.resolve()) if (run := loaded.run) else _name(loaded.model)
+    first = request.threats[0]
+    threats: dict[str, Any] = {"eps": [each.eps for each in request.threats], "norm": first.norm}
+    if request.union:
+        threats = {"threats": [f"{each.norm}:{each.eps!r}" for each in (first, *request.union)]}
     return {
         "model": name,
         **given,
         **({} if data is None else {"data": request.source.name}),
-        "eps": [threat.eps for threat in request.threats],
-        "norm": request.threats[0].norm,
+        **threats,
         "suite": [*map(_entry, entries)],
         **options.model_dump(mode="json", exclude_defaults=True, exclude={"device"}),
-        **{key: value for key, value in more.items() if value},
+        **asked.model_dump(mode="json", exclude_defaults=True, exclude={"threats"}),
     }
 
 

@@ -42,6 +42,11 @@ BATCH_DEPENDENT = finding(
     "an image's output depends on the others in its batch, so neither figures nor examples hold "
     "for other batches. Give BatchNorm running statistics.",
 )
+TARGETED = finding(
+    "targeted",
+    "an image counts as broken only if it is wrong already, or an attack reaches the target class. "
+    "Attacks on other classes do not count, and the target's own images are left out.",
+)
 NAN_OUTPUT = finding(
     "nan-output", "the model returned NaN for some images, which count as misclassified."
 )

@@ -118,7 +118,7 @@ class _FollowingBall:
             self.follow(points, leads, damping=1 - step / len(sizes) / 2)
             grown = centre + (points - centre) * per_image((self.radii / before).clamp_min(1))
             velocity.mul_(MOMENTUM).add_(unit_length(gradient))
-            moved = self.region.threat.moved(self.region.project(grown), velocity, sizes[step])
+            moved = self.region.moved(self.region.project(grown), velocity, sizes[step])
             return self.region.stretch(moved)
 
         return rule

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unshaken import models
-from unshaken.config import FROM_PYTHON, EvaluationOptions, ResizeOptions
+from unshaken.config import FROM_PYTHON, EvaluationOptions, ResizeOptions, VerdictOptions
 from unshaken.data import Images, Source, as_floats, open_data, read_files
 from unshaken.data.labels import renumbered
 from unshaken.data.sampling import in_proportion
@@ -17,6 +17,7 @@ from unshaken.distributed import SINGLE_PROCESS, World
 from unshaken.errors import InputError, listing
 from unshaken.evaluation import findings
 from unshaken.evaluation.target_model import PROBE_IMAGES, TargetModel, examined
+from unshaken.evaluation.targeting import class_number
 from unshaken.findings import Finding
 from unshaken.models.class_order import labelled_for
 from unshaken.progress import Display
@@ -41,6 +42,9 @@ class Request:
     findings: list[Finding] = field(default_factory=list)
     sample: dict[str, Any] = field(default_factory=dict)
     """How the images were sampled from the data, and their indices in it."""
+    union: list[Threat] = field(default_factory=list)
+    """Any further threats that an image must survive."""
+    target: int | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -61,6 +65,7 @@ def open_request(
     world: World = SINGLE_PROCESS,
     progress: bool = False,
     resizes: bool = True,
+    verdict: VerdictOptions = VerdictOptions(),  # noqa: B008 (frozen)
 ) -> Iterator[tuple[Request, TargetModel]]:
     """Yield the request and its examined model. The caller's random state is restored on exit.
 
@@ -72,7 +77,10 @@ def open_request(
         reusing_memory(),
         advising_on_memory("Lower batch_size, the number of images in one pass."),
     ):
+        eps, norm, union = _first_and_others(loaded, eps, norm, verdict.threats)
         whole = _open(loaded, data, eps, norm, options, device, resizes)
+        for threat in union:
+            threat.check(whole.images.shape)
         rows = _chosen_rows(whole.images.labels, options)
         probe, _ = whole.batch(rows[:PROBE_IMAGES])
         with examined(whole.model, probe, whole.threats[0], options.batch_size) as target_model:
@@ -89,6 +97,12 @@ def open_request(
             _show_class_matches(whole.images, labelled, display)
             if loaded.same_test_images:
                 _check_unchanged(loaded, labelled)
+            target = verdict.target
+            if target is not None:
+                target = class_number(target, labelled.class_names, target_model.classes)
+            if target is not None and resizes:
+                labelled = _without_class(labelled, target)
+                rows = _chosen_rows(labelled.labels, options)
             images = read_files(labelled.select(rows), display, world, keep=world.size == 1)
             found = [*loaded.provenance.found, *loaded.spec.findings]
             found += _sample_findings(images, labelled, options)
@@ -96,7 +110,29 @@ def open_request(
             if not already_said and (count := loaded.provenance.count_seen(images, whole.images)):
                 found.append(findings.seen_in_training(count, len(images)))
             sample = _describe_sample(images, labelled, options)
-            yield replace(whole, images=images, findings=found, sample=sample), target_model
+            request = replace(whole, images=images, findings=found, sample=sample)
+            yield replace(request, union=union, target=target), target_model
+
+
+def _first_and_others(
+    loaded: LoadedModel, eps: Any, norm: str | None, texts: tuple[str, ...]
+) -> tuple[Any, str | None, list[Threat]]:
+    """Return the budget and norm of the first threat, and the others of a union."""
+    if texts and (eps is not None or norm):
+        raise InputError("threats takes the place of eps and norm. Leave those out.")
+    if eps is None and not norm and not texts and loaded.run:
+        texts = loaded.run.config().threats
+    if not texts:
+        return eps, norm, []
+    first, *others = dict.fromkeys(map(Threat.from_text, texts))
+    return first.eps, first.norm, others
+
+
+def _without_class(images: Images, target: int) -> Images:
+    """The target's own images need no attack to reach it."""
+    if not len(rows := (images.labels != target).nonzero().squeeze(1)):
+        raise InputError("Every image is of the target class already. Choose another target.")
+    return images.select(rows)
 
 
 def _open(

@@ -2,18 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from unshaken.certification import smoothing
 from unshaken.data import Images, as_floats
 from unshaken.data.image_buffer import ImageBuffer
-from unshaken.evaluation import findings
-from unshaken.evaluation.chunks import ChunkResult
+from unshaken.evaluation import corruptions, findings
+from unshaken.evaluation.chunks import ChunkResult, Job
 from unshaken.evaluation.plain_pgd import misleads
 from unshaken.findings import Finding, to_stored
 from unshaken.runs.folder import versions
@@ -23,7 +25,13 @@ from unshaken.threats import Threat
 FORMAT = 1
 GALLERY_SIZE = 8
 CURVE_POINTS = 32
-PER_IMAGE = ("predictions", "adversarial_predictions", "robust", "margin", "radius")
+SMOOTHED = (
+    "the smoothed classifier, with noise of {sigma:g}: {clean_accuracy:.1%} clean, "
+    "{certified_accuracy:.1%} certified, {abstained:.1%} abstained"
+)
+OPTIONAL = ("radius", "certified", "smoothed_predictions", "smoothed_radius")
+PER_IMAGE = ("predictions", "adversarial_predictions", "robust", "margin", *OPTIONAL)
+SUMMED = ("robust_by_threat", "certified_by_threat", "samples", *corruptions.TALLIES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +42,8 @@ class Evaluation:
     """The share that is classified correctly without any change."""
     robust_accuracy: float
     """The share that survived every attack: an upper bound on the truth, not a certificate."""
+    certified_accuracy: float | None
+    """With `certify`, the share that is proven robust: a lower bound on the truth."""
     interval: tuple[float, float]
     """The 95% confidence interval of the robust accuracy, which covers sampling error only."""
     majority_baseline: float
@@ -44,6 +54,11 @@ class Evaluation:
     """The budget of the verdict: the largest that was asked for."""
     norm: str
     """The norm in which `eps` is measured."""
+    threats: list[dict[str, Any]] = field(repr=False)
+    """Each threat's own figures. With several, the others are for all at once, and `eps` and
+    `norm` are those of the first."""
+    target: int | None = field(repr=False)
+    """The class that attacks had to reach, if any."""
     suite: str
     """The names of the suites and attacks that ran."""
     seed: int
@@ -86,6 +101,18 @@ class Evaluation:
     radius: Tensor | None = field(repr=False)
     """If asked for, the size of the smallest verified change: 0 for an image that is wrong as it
     is, and infinity for one that survived `eps`."""
+    certified: Tensor | None = field(repr=False)
+    """With `certify`, whether each image is proven robust."""
+    smoothed: dict[str, float] | None = field(repr=False)
+    """With `smoothing`, the figures of the smoothed classifier, which is not the model itself."""
+    smoothed_predictions: Tensor | None = field(repr=False)
+    """That classifier's class for each image, or -1 where it abstains."""
+    smoothed_radius: Tensor | None = field(repr=False)
+    """An L2 radius within which that answer holds. Sampling stops once it has reached `eps`."""
+    corruptions: list[dict[str, Any]] | None = field(repr=False)
+    """If asked for, the accuracy under each corruption and strength."""
+    calibration_error: float | None = field(repr=False)
+    """With `corruptions`, the mean gap between confidence and accuracy on the clean images."""
     adversarial: Tensor = field(repr=False)
     """The verified example, or else the input. If large, it is read from disk on demand. With
     several processes, only the first has it."""
@@ -108,6 +135,7 @@ class Evaluation:
         clean: float | None = None,
         worst_class: float | None = None,
         lower: float | None = None,
+        certified: float | None = None,
     ) -> list[str]:
         """Return the reasons why the result misses these minimum values, or an empty list.
 
@@ -120,6 +148,7 @@ class Evaluation:
             "Clean accuracy": (self.clean_accuracy, clean),
             f"The robust accuracy of class {worst['name']}": (lowest, worst_class),
             "The interval's lower end": (self.interval[0], lower),
+            "Certified accuracy": (self.certified_accuracy or 0.0, certified),
         }
         reasons = [
             f"{name} is below the required {floor:.1%}."
@@ -139,8 +168,11 @@ class Evaluation:
         lines = [
             f"clean accuracy   {self.clean_accuracy:6.1%}",
             f"robust accuracy  {self.robust_accuracy:6.1%}  (95% interval {low:.1%} to {high:.1%})",
-            f"under {Threat(self.eps, self.norm)}, suite {self.suite}, on {self.count:,} images",
+            f"under {threat_of(vars(self))}, suite {self.suite}, on {self.count:,} images",
         ]
+        if (proven := self.certified_accuracy) is not None:
+            truth = f"between {proven:.1%} and {self.robust_accuracy:.1%}"
+            lines.insert(2, f"certified        {proven:6.1%}  (so on these images it is {truth})")
         if self.data.get("framing"):
             lines[-1] += " of {1} x {2}".format(*self.data["shape"])
         if self.data["sampling"] != "all":
@@ -152,21 +184,43 @@ class Evaluation:
             lines += [f"  eps {p['eps']:<9.4g}{p['robust_accuracy']:6.1%}" for p in shown]
         if self.radius is not None and math.isfinite(median := float(self.radius.median())):
             lines.append(f"half of the images are wrong within a change of {median:.4g}")
-        return "\n".join([*lines, *(f"! {finding}" for finding in self.findings)])
+        return "\n".join([*lines, *self._more(), *(f"! {each}" for each in self.findings)])
+
+    def _more(self) -> Iterator[str]:
+        for row in self.threats if len(self.threats) > 1 else ():
+            proven = row["certified_accuracy"]
+            figures = f"{row['robust_accuracy']:6.1%}"
+            figures += "" if proven is None else f", {proven:.1%} certified"
+            yield f"  {Threat(row['eps'], row['norm'])!s:15}{figures}"
+        if self.smoothed:
+            yield SMOOTHED.format_map(self.smoothed)
+        for name, rows in groupby(self.corruptions or (), lambda row: row["name"]):
+            cells = (f"{row['accuracy']:6.1%} at {row['strength']:<5g}" for row in rows)
+            yield f"  {name:9}{' '.join(cells)}".rstrip()
+        if self.calibration_error is not None:
+            yield f"calibration error {self.calibration_error:5.1%}"
+
+
+def threat_of(verdict: Mapping[str, Any]) -> str:
+    """Describe what a verdict's images had to survive. Earlier releases stored no `threats`."""
+    rows = verdict.get("threats") or [verdict]
+    text = " and ".join(str(Threat(row["eps"], row["norm"])) for row in rows)
+    return text if (target := verdict.get("target")) is None else f"{text} towards class {target}"
 
 
 class ResultBuilder:
     """Combines the chunks' results into an `Evaluation`. The examples go to an `ImageBuffer`."""
 
-    def __init__(self, images: Images, threats: list[Threat], dtype: torch.dtype) -> None:
-        self.images, self.threats = images, threats
+    def __init__(self, images: Images, job: Job, dtype: torch.dtype) -> None:
+        self.images, self.job, self.threats = images, job, job.budgets
+        self._sums: dict[str, Tensor] = {}
         self.examples = ImageBuffer(images.shape, dtype)
         self.findings: list[Finding] = []
         self._per_image: dict[str, list[Tensor]] = defaultdict(list)
         self._gallery: dict[str, list[Tensor]] = defaultdict(list)
         self._broken_by: list[str | None] = []
         self._stages: dict[str, dict[str, Any]] = {}
-        self._survivors = torch.zeros(len(threats), dtype=torch.long)
+        self._survivors = torch.zeros(len(self.threats), dtype=torch.long)
         self._missed_by_pgd = 0
 
     def add(self, outcome: ChunkResult) -> None:
@@ -178,6 +232,8 @@ class ResultBuilder:
         self.examples.append(outcome["examples"])
         for key in outcome.keys() & PER_IMAGE:
             self._per_image[key].append(outcome[key])
+        for key in outcome.keys() & SUMMED:
+            self._sums[key] = outcome[key] + self._sums.get(key, 0)
         names = [*(stage["name"] for stage in outcome["stages"]), None]
         self._broken_by += [names[position] for position in outcome["broken_in"].tolist()]
         for stage in outcome["stages"]:
@@ -198,10 +254,11 @@ class ResultBuilder:
 
     @property
     def passes(self) -> int:
-        return sum(stage["passes"] for stage in self._stages.values())
+        attacks = sum(stage["passes"] for stage in self._stages.values())
+        return attacks + int(self._sums.get("samples", 0))
 
     def result(self, classes: int, **rest: Any) -> Evaluation:
-        per_image: dict[str, Any] = {
+        per_image: dict[str, Any] = dict.fromkeys(OPTIONAL) | {
             key: torch.cat(parts) for key, parts in self._per_image.items()
         }
         labels, robust, count = self.images.labels, per_image["robust"], len(self.images)
@@ -209,6 +266,9 @@ class ResultBuilder:
         found = self.findings + _prediction_findings(per_image["predictions"], labels, classes)
         if misleads(self._missed_by_pgd, count):
             found.insert(0, findings.misleading_gradients(self._missed_by_pgd, count))
+        proven = per_image["certified"]
+        rest |= dict.fromkeys(("corruptions", "calibration_error"))
+        rest |= corruptions.summary(self._sums, count) if self.job.options.corruptions else {}
         return Evaluation(
             clean_accuracy=int(correct.sum()) / count,
             robust_accuracy=int(robust.sum()) / count,
@@ -219,8 +279,12 @@ class ResultBuilder:
             date=datetime.now(UTC).date().isoformat(),
             eps=self.threats[0].eps,
             norm=self.threats[0].norm,
+            certified_accuracy=None if proven is None else int(proven.sum()) / count,
+            threats=self._by_threat(robust, proven),
+            target=self.job.target,
+            smoothed=self._smoothed(per_image),
             count=count,
-            curve=self._curve(per_image.setdefault("radius", None)),
+            curve=self._curve(per_image["radius"]),
             stages=list(self._stages.values()),
             per_class=_per_class(labels, correct, robust, self.images.class_names),
             labels=labels,
@@ -229,6 +293,34 @@ class ResultBuilder:
             gallery={key: torch.cat(parts) for key, parts in self._gallery.items()},
             **(rest | per_image),
         )
+
+    def _by_threat(self, robust: Tensor, certified: Tensor | None) -> list[dict[str, Any]]:
+        def shares(key: str, alone: Tensor | None) -> list[Any]:
+            if alone is None:
+                return [None] * len(threats)
+            counts = self._sums.get(f"{key}_by_threat", alone.sum()[None])
+            return [count / len(self.images) for count in counts.tolist()]
+
+        threats = [self.threats[0], *self.job.union]
+        rows = zip(threats, shares("robust", robust), shares("certified", certified), strict=True)
+        return [
+            {**asdict(threat), "robust_accuracy": upper, "certified_accuracy": lower}
+            for threat, upper, lower in rows
+        ]
+
+    def _smoothed(self, per_image: dict[str, Any]) -> dict[str, float] | None:
+        if not (sigma := self.job.options.smoothing):
+            return None
+        predictions, count = per_image["smoothed_predictions"], len(self.images)
+        right, wide = predictions == self.images.labels, per_image["smoothed_radius"]
+        return {
+            "sigma": sigma,
+            "confidence": 1 - smoothing.RISK,
+            "clean_accuracy": int(right.sum()) / count,
+            "certified_accuracy": int((right & (wide > self.threats[0].eps)).sum()) / count,
+            "abstained": int((predictions == smoothing.ABSTAINS).sum()) / count,
+            "samples": int(self._sums["samples"]) / count,
+        }
 
     def _curve(self, radius: Tensor | None) -> list[dict[str, float]]:
         budgets, survivors = [threat.eps for threat in self.threats], self._survivors.tolist()

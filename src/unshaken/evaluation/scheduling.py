@@ -1,15 +1,13 @@
 """Share the chunks of an evaluation between processes, and skip those that are stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from unshaken import migrations
 from unshaken.distributed import World
-from unshaken.evaluation.chunks import ChunkResult, chunks, evaluate_chunk
+from unshaken.evaluation.chunks import ChunkResult, Job, chunks, evaluate_chunk
 from unshaken.evaluation.request import Request
 from unshaken.evaluation.store import Store
-from unshaken.evaluation.suites import Stage
-from unshaken.evaluation.target_model import TargetModel
 from unshaken.findings import from_stored, to_stored
 from unshaken.progress import Display, Tick, portion
 from unshaken.runs import files
@@ -18,10 +16,8 @@ from unshaken.runtime import isolated
 
 def outcomes(
     request: Request,
-    target_model: TargetModel,
-    stages: Sequence[Stage],
+    job: Job,
     seed: int,
-    radius: bool,
     store: Store | None,
     world: World,
     display: Display,
@@ -32,13 +28,11 @@ def outcomes(
         images, labels = request.batch(slices[number])
         # Each chunk has its own seed, so resuming does not change the result.
         with isolated((seed * 1_000_003 + number + 1) % 2**63, request.device):
-            outcome = evaluate_chunk(
-                target_model, request.threats, stages, images, labels, radius, tick
-            )
-        outcome["findings"] += [] if world.is_leader else target_model.findings
+            outcome = evaluate_chunk(job, images, labels, tick)
+        outcome["findings"] += [] if world.is_leader else job.model.findings
         return outcome
 
-    slices = chunks(request.images, target_model.batching.chunk_images, world.size)
+    slices = chunks(request.images, job.model.batching.chunk_images, world.size)
     paths = [store.chunk(rows) for rows in slices] if store else []
     stored = world.on_leader(lambda: {number for number, path in enumerate(paths) if path.exists()})
     turns = [range(len(slices))[at : at + world.size] for at in range(0, len(slices), world.size)]

@@ -78,7 +78,7 @@ class TargetModel:
         """The same logits. If the model lacks a gradient, this estimates one, at great cost."""
         self.in_bfloat16: Model | None = None
         """This model in bfloat16, if that is safe and fast. Use it only for gradients."""
-        self._repair, self._reader, self._scale = Repair.NONE, LogitReader(), 1.0
+        self._repair, self._reader, self.scale = Repair.NONE, LogitReader(), 1.0
         if quantised := is_quantised(model, probe[:2]):
             self.model = Dequantised(model)
         self._variant = Variant(self.model, Runtime(self.device))
@@ -103,6 +103,14 @@ class TargetModel:
     def may_saturate(self) -> bool:
         """Whether its logits are only the logarithms of probabilities."""
         return self._reader.saturates and self._reader.source is None
+
+    @property
+    def gives_one_probability(self) -> bool:
+        return self._reader.squashed_by == "sigmoid" and self.classes == 2
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Undo any rescaling of the logits that `classify` returned."""
+        return (logits / self.scale).softmax(1)
 
     def __call__(self, images: Tensor) -> Tensor:
         return self._logits_for_attack(self._variant, images)
@@ -148,7 +156,7 @@ class TargetModel:
         """Run one pass, and return the scores that decide the prediction and logits to attack."""
         output, inner = self._call(images, self._reader.source is not None, module)
         logits = self._reader.logits(output, inner, len(images)).to(images.dtype)
-        scaled = logits if self._scale == 1 else logits * self._scale
+        scaled = logits if self.scale == 1 else logits * self.scale
         return self._reader.scores(output, len(images)), scaled
 
     def _call(
@@ -231,17 +239,17 @@ class TargetModel:
         )
         size, spread = float(logits.abs().max()), float((logits.amax(1) - logits.amin(1)).median())
         if spread and not USUAL_SPREAD[0] < spread < USUAL_SPREAD[1]:
-            self._scale = 10 / spread
+            self.scale = 10 / spread
             self.findings.append(findings.scaled_logits(spread))
         if (logits - again).abs().max() > 1e-5 * size:
             # The gap between two passes varies as much as a margin does within one.
-            deviation = float((logits - again).square().mean().sqrt()) * self._scale
+            deviation = float((logits - again).square().mean().sqrt()) * self.scale
             self.margin_noise = NOISE_DEVIATIONS * deviation / math.sqrt(SEARCH_DRAWS)
             self._is_random = True
             self.findings.append(findings.random_model(STAGES[-1]))
         elif isinstance(self.model, Dequantised) and not torch.equal(logits[:2], apart):
             # Dynamic quantisation fits its steps to the batch, so only a lone image has one answer.
-            self.margin_noise = float((logits[:2] - apart).abs().max()) * self._scale
+            self.margin_noise = float((logits[:2] - apart).abs().max()) * self.scale
             self._judges_singly = True
         elif (logits[:2] - apart).abs().max() > 1e-2 * size:
             self.findings.append(findings.BATCH_DEPENDENT)

@@ -4,7 +4,7 @@ A part is a frozen value. One that has state, or acts outside the attack and the
 `Hook` for each run. The trainer calls every hook at each point of a step, and knows nothing else.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -41,6 +41,8 @@ class Context:
     """A table with this many rows has one for each `step.index`."""
     say: Callable[[str], None]
     teacher: Network | None = None
+    union: Sequence[Threat] = ()
+    """Any further threats. Each step then takes one of them all."""
 
     history: History = field(default_factory=list)
     """The figures of each finished epoch. Under `train`, they include validation."""
@@ -124,6 +126,10 @@ class Part(Settings):
 
     def needs_teacher(self) -> bool:
         return False
+
+    def certified_by(self, eps: float) -> dict[str, Any]:
+        """The options of `evaluate` that give the certificates which this part trains for."""
+        return {}
 
     def feature_layers(self) -> tuple[str, ...]:
         """The layers whose output this part reads through `step.features`."""

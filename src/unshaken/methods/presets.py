@@ -5,15 +5,18 @@ from typing import Any
 from unshaken.errors import choose
 from unshaken.methods.method import Method
 from unshaken.methods.parts import (
+    Adam,
     Averaging,
     Consistency,
     CrossEntropy,
     Cyclic,
     Distillation,
     Ensembling,
+    GaussianNoise,
     Guard,
     Guided,
     Hybrid,
+    IntervalBounds,
     Mart,
     Muon,
     Noisy,
@@ -51,7 +54,7 @@ CLEAN = CrossEntropy(view="clean")
 
 # Ours
 
-_name(
+fast = _name(
     "fast",
     "the default: Muon, and as few attack steps as the data allows",
     Method(
@@ -74,6 +77,35 @@ _name(
         epochs=10,
         batch_size=128,
     ),
+)
+
+_name(
+    "union",
+    "fast, for several threats: each step takes five attack steps under one of them",
+    fast.but(attack=Pgd(steps=5), watchdog=None),
+)
+
+# For certificates. An attack cannot tell which epoch certifies best, so the last is delivered.
+
+certified = fast.but(
+    watchdog=None, guard=None, selection={"leeway": 1}, fine_tuning_loss=None, gpu_activation=None
+)
+_name(
+    "ibp",
+    "interval bound propagation, for certificates",
+    certified.but(
+        attack=None,
+        loss=[IntervalBounds()],
+        optimiser=Adam(),  # bounds need sparse weights, and Muon makes dense ones
+        warmup=0.4,
+        batch_size=64,
+        epochs=20,
+    ),
+)
+_name(
+    "gaussian",
+    "Gaussian noise in place of an attack, for randomised smoothing under L2",
+    certified.but(attack=GaussianNoise(), overshoot=1, loss=[ADVERSARIAL]),
 )
 
 # Hameed and Buesser: Boundary Adversarial Examples Against Adversarial Overfitting

@@ -3,15 +3,19 @@
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map, tree_map_only
 
+from unshaken.errors import listing
+from unshaken.findings import Finding, finding
 from unshaken.models.inspection import digest, parameter_type
-from unshaken.models.layers import OneOutput, Shape
+from unshaken.models.layers import Shape
 from unshaken.runtime import duplicate, evaluation_mode, graph, isolated, keeping_buffers
 from unshaken.runtime.outputs import score_tables
 
@@ -19,7 +23,7 @@ from unshaken.runtime.outputs import score_tables
 class Function(nn.Module):
     """A plain function from images to scores.
 
-    The modules that it can be seen to use run in eval mode. They are no layers of this module,
+    The modules that it calls run in eval mode. They are no layers of this module,
     since a copy of it would still call the caller's own.
     """
 
@@ -35,7 +39,13 @@ class Function(nn.Module):
     def forward(self, images: Tensor) -> Any:
         (used,) = self._used
         home = next(used.parameters(), images).device
-        with evaluation_mode(used):
+        with ExitStack() as modes, evaluation_mode(used):
+
+            def to_eval_mode(layer: nn.Module, _: Any) -> None:
+                if getattr(layer, "training", False):
+                    modes.enter_context(evaluation_mode(layer))
+
+            modes.enter_context(register_module_forward_pre_hook(to_eval_mode))
             output = self.function(images.to(home))
         return tree_map_only(Tensor, lambda scores: scores.to(images.device), output)
 
@@ -69,17 +79,24 @@ class Program(nn.Module):
 
 def in_batches(run: Callable[[Tensor], Any], images: Tensor, least: int, most: int | None) -> Any:
     """Split and pad the images for a model that takes only so many at once."""
-    if least <= len(images) <= (most or len(images)):
+    if least <= len(images) <= (most or len(images)) and len(images) > 1:
         return run(images)
     outputs = []
     for part in images.split(most or len(images)):
         rows = torch.arange(max(least, len(part)), device=images.device) % len(part)
-        outputs.append(run(part[rows]))
-    return tree_map(lambda *parts: _joined(parts)[: len(images)], *outputs)
+        outputs.append(tree_map(partial(_with_batch, len(rows)), run(part[rows])))
+    return tree_map(lambda *parts: torch.cat(parts)[: len(images)], *outputs)
+
+
+def _with_batch(count: int, output: Tensor) -> Tensor:
+    """A model of one image may squeeze that dimension away."""
+    return output if output.shape[:1] == (count,) else output[None]
 
 
 def as_module(model: Any) -> nn.Module:
     """Return the model itself if it is an ordinary module. The caller's is never changed."""
+    if isinstance(model, torch.export.ExportedProgram):
+        return Program(model.module())
     if not isinstance(model, nn.Module):
         return Function(model)
     if not _exported_within(model):
@@ -92,33 +109,39 @@ def as_module(model: Any) -> nn.Module:
     return copy[0]
 
 
-def with_one_output(network: nn.Module, shape: Shape, key: str | None) -> nn.Module:
-    """Wrap a network that returns a tuple or a dict, as of its logits and its features."""
-    if key is None and not any(map(nn.parameter.is_lazy, network.parameters())):
+def chosen_output(network: nn.Module, shape: Shape) -> tuple[str | None, list[Finding]]:
+    """Return the key of the logits, if a network returns a tuple or a dict that does not say."""
+    if not any(map(nn.parameter.is_lazy, network.parameters())):
         with suppress(Exception):  # a later check says what is wrong with the model
-            key = _last_table(network, shape)
-    return network if key is None else OneOutput(network, key)
+            return _last_table(network, shape)
+    return None, []
 
 
-def _last_table(network: nn.Module, shape: Shape) -> str | None:
+def _last_table(network: nn.Module, shape: Shape) -> tuple[str | None, list[Finding]]:
     """Logits come from features, so they depend on all the layers that those do, and on more."""
     device = next((p.device for p in network.parameters()), torch.device("cpu"))
     with isolated(0, device), evaluation_mode(network), keeping_buffers(network):
         images = torch.rand(2, *shape, device=device, dtype=parameter_type(network))
         output = network(images.requires_grad_().clone())
-    tables = score_tables(output)
-    if tables.keys() <= {"", "logits"} or hasattr(output, "logits"):
-        return None
+    every = score_tables(output)
+    if every.keys() <= {"", "logits"} or hasattr(output, "logits"):
+        return None, []
+    # Neither an auxiliary head nor a reconstruction of the image is the answer.
+    tables = {k: t for k, t in every.items() if "aux" not in k and t.numel() != images.numel()}
     layers = {
         key: {node for node in graph.nodes(table) if graph.kind(node) in graph.LAYERS}
-        for key, table in tables.items()
+        for key, table in (tables or every).items()
     }
-    last = [key for key in tables if not any(layers[key] < other for other in layers.values())]
-    return last[0] if len({tables[key].shape for key in last}) == 1 else None
-
-
-def _joined(parts: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat([torch.atleast_1d(part) for part in parts])
+    last = [key for key in layers if not any(layers[key] < other for other in layers.values())]
+    if len({every[key].shape for key in last}) > 1:
+        return None, []
+    key = max(last, key=lambda key: len(layers[key]))
+    said = finding(
+        "several-outputs",
+        f"the model returns {listing(every)}, and {key} was taken as its logits. To take "
+        "another, name it as output.",
+    )
+    return key, [said] * (len(every) > 1)
 
 
 def _exported_within(model: nn.Module, path: str = "") -> list[str]:

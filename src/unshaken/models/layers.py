@@ -76,7 +76,9 @@ class OneOutput(nn.Module):
         output = self.network(images)
         if isinstance(output, Tensor):  # some return more only in one of their modes
             return output
-        return choose("output", self.key, dict(tensors_by_key(output)))
+        named = dict(tensors_by_key(output))
+        numbered = {str(position): tensor for position, tensor in enumerate(named.values())}
+        return choose("output", self.key, numbered | named)
 
 
 def network_of(model: nn.Module) -> nn.Module:

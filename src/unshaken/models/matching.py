@@ -1,8 +1,9 @@
 """Find a network's weights among a file's tensors, by the network's own names and shapes."""
 
-import re
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -12,20 +13,12 @@ from torch import Tensor, nn
 
 from unshaken.errors import InputError, listing
 from unshaken.findings import Finding, finding
-from unshaken.models.layers import decimals
-from unshaken.models.weights import Weights
-from unshaken.parsing import LARGEST_SCALING
-from unshaken.runtime import load_state
+from unshaken.models.neighbours import is_about_training, neighbours, statistic
+from unshaken.models.weights import WRAPPER, Weights
+from unshaken.runtime import duplicate, load_state
 
-WRAPPER = re.compile(r"(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 BOOKKEEPING = ("num_batches_tracked", "total_ops", "total_params", "position_ids", "n_averaged")
 USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights", "module")
-_OF_PIXELS = r"(?:(?:new|data|dataset|input|pixel|img|image|channel|rgb|norm\w*?)s?_)?"
-STATISTICS = {
-    "mean": re.compile(rf"_?{_OF_PIXELS}(?:means?|mu)(?:_tensor)?", re.I),
-    "std": re.compile(rf"_?{_OF_PIXELS}(?:stds?|sigma|std_?dev|stdev|sds?)(?:_tensor)?", re.I),
-}
-MAY_STANDARDISE = re.compile(r"normali[sz]|standardi[sz]|preproc|(?<!running_)mean|std", re.I)
 
 
 @dataclass(frozen=True)
@@ -45,6 +38,8 @@ class _Match:
     state: dict[str, Tensor]
     used: set[str]
     faults: list[str]
+    extra: list[str]
+    """The names under the prefix that the network lacks."""
 
     @property
     def key(self) -> str:
@@ -58,20 +53,22 @@ def load_weights(
 
     `scaled` says that the standardisation is known, so that the file's is not needed.
     """
-    best, *others = _fitting(weights, network, new_classes)
+    fitting = _fitting(weights, network, new_classes)
+    best, *others = _chosen(weights, fitting)
     state = without_other_head(best.state, network, new_classes) if new_classes else best.state
     load_state(network, state)
-    found = []
+    copies = set[str]().union(*(match.used for match in fitting))
+    copies |= {name for name in weights.plain if name.endswith(BOOKKEEPING)}
+    scaling, found = neighbours(weights, network, best.used, copies, scaled)
     if rivals := [other.key for other in others if not _same(other.state, best.state)]:
-        found.append(_choice(weights, best.key, rivals))
-    taken = best.used.union(*(other.used for other in others))
-    rest = {name: tensor for name, tensor in _plain(weights).items() if name not in taken}
-    return Loaded({} if scaled else _scaling(weights, rest, best.prefix), found)
+        found.insert(0, _choice(weights, best.key, rivals))
+    return Loaded(scaling, found)
 
 
 def saved_classes(weights: Weights, network: nn.Module, its_classes: int) -> int:
     """Return the size of the saved head, given a network that has `its_classes` outputs."""
-    state, own = _fitting(weights, network, its_classes)[0].state, network.state_dict()
+    best, *_ = _chosen(weights, _fitting(weights, network, its_classes))
+    state, own = best.state, network.state_dict()
     sizes = (len(state[key]) for key in _other_heads(state, own, its_classes))
     return next(sizes, its_classes)
 
@@ -104,19 +101,15 @@ def published_names(network: nn.Module) -> dict[str, str]:
 def _fitting(weights: Weights, network: nn.Module, classes: int | None) -> list[_Match]:
     """Return every set of tensors that fits, with the one to take first."""
     matches = [*_matches(weights, network, classes)]
-    fitting = sorted((m for m in matches if not m.faults), key=_preference)
-    if fitting and weights.key is not None:
-        inside = [m for m in fitting if m.prefix.startswith(f"{weights.key}.")]
-        if not (chosen := [m for m in fitting if m.key == weights.key] or inside):
-            raise InputError(
-                f"{weights.path} has no weights for this model under {weights.key!r}. It has them "
-                f"under {listing(repr(m.key) for m in fitting)}."
-            )
-        return chosen
-    if fitting:
-        return fitting
+    whole = [match for match in matches if not match.faults]
+    copies = set[str]().union(*(match.used for match in whole))
+    fitting = [m for m in whole if all(m.prefix + name in copies for name in m.extra)]
+    if fitting := fitting or [*_by_its_own_hooks(weights, network, matches)]:
+        return sorted(fitting, key=_preference)
     if matches:
-        detail = listing(min(matches, key=lambda m: len(m.faults)).faults, 3)
+        closest = min(matches, key=lambda match: len(match.faults) + len(match.extra))
+        extra = (f"the model has no {name}" for name in closest.extra)
+        detail = listing([*closest.faults, *extra], 3)
     else:
         ours, theirs = (listing(each, 2) for each in (network.state_dict(), weights.tensors))
         detail = f"the model has {ours or 'no weights'}, and the file has {theirs}"
@@ -126,6 +119,30 @@ def _fitting(weights: Weights, network: nn.Module, classes: int | None) -> list[
     )
 
 
+def _chosen(weights: Weights, fitting: list[_Match]) -> list[_Match]:
+    if weights.key is None:
+        return fitting
+    inside = [match for match in fitting if match.prefix.startswith(f"{weights.key}.")]
+    if not (chosen := [match for match in fitting if match.key == weights.key] or inside):
+        raise InputError(
+            f"{weights.path} has no weights for this model under {weights.key!r}. It has them "
+            f"under {listing(repr(match.key) for match in fitting)}."
+        )
+    return chosen
+
+
+def _by_its_own_hooks(
+    weights: Weights, network: nn.Module, matches: list[_Match]
+) -> Iterator[_Match]:
+    """A layer may convert the names that it once had, as weight_norm does."""
+    for prefix in dict.fromkeys(["", *(match.prefix for match in matches)]):
+        inside = {name: t for name, t in weights.plain.items() if name.startswith(prefix)}
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            copy = duplicate(network)
+            copy.load_state_dict({name.removeprefix(prefix): t for name, t in inside.items()})
+            yield _Match(prefix, copy.state_dict(), {*inside}, [], [])
+
+
 def _preference(match: _Match) -> list[int]:
     """The usual keys come first, so that weights go before a copy, an average or a teacher."""
     ranks = {key: rank for rank, key in enumerate(USUAL_KEYS)}
@@ -133,7 +150,7 @@ def _preference(match: _Match) -> list[int]:
 
 
 def _matches(weights: Weights, network: nn.Module, classes: int | None) -> Iterator[_Match]:
-    own, tensors = network.state_dict(), _plain(weights)
+    own, tensors = network.state_dict(), weights.plain
     published = published_names(network)
     names = {key: WRAPPER.sub("", published.get(key, key)) for key in own}
     spellings = [names, {key: WRAPPER.sub("", key) for key in own}][: 1 + bool(published)]
@@ -150,12 +167,12 @@ def _shared_keys(*paths: list[str]) -> int:
 
 
 def _prefixes(tensors: Mapping[str, Tensor], wanted: list[str]) -> list[str]:
-    """Return whatever stands before the network's first or last name."""
+    """Return whatever stands before the network's first or last names."""
     ends = [name for name in wanted if not name.endswith(BOOKKEEPING)]
     found = (
         name.removesuffix(end)
         for name in tensors
-        for end in ends[:1] + ends[-1:]
+        for end in ends[:3] + ends[-3:]
         if f".{name}".endswith(f".{end}")
     )
     return [*dict.fromkeys(found)]
@@ -185,13 +202,14 @@ def _match(
         known = torch.is_tensor(own[key]) and not nn.parameter.is_lazy(own[key])
         if known and key not in resized and _shape(tensor) != _shape(own[key]):
             faults.append(f"{key} has shape {tuple(tensor.shape)}, not {tuple(own[key].shape)}")
-    extra = (name for name in sorted(inside) if prefix + name not in used)
-    faults += [
-        f"the model has no {name}"
-        for name in extra
-        if not name.endswith(BOOKKEEPING) and not _statistic(name, tensors[prefix + name])
+    extra = [
+        name
+        for name in sorted(inside)
+        if prefix + name not in used
+        and not (name.endswith(BOOKKEEPING) or is_about_training(name))
+        and not statistic(name, tensors[prefix + name])
     ]
-    return _Match(prefix, state, used, faults)
+    return _Match(prefix, state, used, faults, extra)
 
 
 def _tied_to(
@@ -221,12 +239,6 @@ def _other_heads(
     ]
 
 
-def _plain(weights: Weights) -> dict[str, Tensor]:
-    """The file's tensors, under names that do not depend on what wrote it."""
-    renamed = weights.outputs.published_names
-    return {WRAPPER.sub("", renamed.get(name, name)): t for name, t in weights.tensors.items()}
-
-
 def _same(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
     pairs = ((ours[key], theirs[key]) for key in ours if not key.endswith(BOOKKEEPING))
     return all(torch.equal(a, b) for a, b in pairs if torch.is_tensor(a))
@@ -239,43 +251,3 @@ def _choice(weights: Weights, taken: str, rivals: list[str]) -> Finding:
         f"{listing(map(repr, [taken, *rivals]))}. The first were taken. To take others, write "
         f"{weights.path.name}:{rivals[0]} as the weights.",
     )
-
-
-def _statistic(name: str, tensor: Any) -> str | None:
-    """Return "mean" or "std" if the tensor holds that for each channel of an image."""
-    if not _is_per_channel(tensor):
-        return None
-    last = name.rpartition(".")[2]
-    return next((key for key, pattern in STATISTICS.items() if pattern.fullmatch(last)), None)
-
-
-def _is_per_channel(tensor: Any) -> bool:
-    return torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.numel() in (1, 3)
-
-
-def _scaling(weights: Weights, rest: Mapping[str, Tensor], prefix: str) -> dict[str, list[float]]:
-    """Read the standardising layer that lies nearest to the network."""
-    # A lone number far from the network is a result of training, such as a mean loss.
-    near = prefix.removesuffix(".").rpartition(".")[0]
-    nearby = {
-        name: tensor
-        for name, tensor in rest.items()
-        if torch.is_tensor(tensor) and (tensor.ndim or (name.startswith(near) and near))
-    }
-    layers: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in nearby.items():
-        if key := _statistic(name, tensor):
-            layers.setdefault(name.rpartition(".")[0], {})[key] = tensor
-    whole = [place for place, layer in layers.items() if layer.keys() == STATISTICS.keys()]
-    if whole:
-        keys = prefix.split(".")
-        layer = layers[max(whole, key=lambda at: (_shared_keys(at.split("."), keys), -len(at)))]
-        unit = 255 if max(map(torch.max, layer.values())) > LARGEST_SCALING else 1
-        return {key: decimals(tensor / unit) for key, tensor in layer.items()}
-    small = (name for name, tensor in nearby.items() if tensor.numel() in (3, 9))
-    if unclear := [name for name in small if MAY_STANDARDISE.search(name)]:
-        raise InputError(
-            f"Beside the network, {weights.path} holds {listing(unclear)}, which may standardise "
-            "its input in a way that is not known. Give mean and std: 0 and 1, if it does not."
-        )
-    return {}

@@ -22,9 +22,14 @@ class Translation(nn.Module):
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
         opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
         operators = OPERATORS | (before_opset_13() if opset < 13 else {})
+        lacking = {
+            name: {node.op_type for node in _needed(model.graph.node, [name])} - operators.keys()
+            for name in outputs
+        }
+        if not (outputs := [name for name in outputs if not lacking[name]]):
+            names = listing(sorted(set[str]().union(*lacking.values())))
+            raise NotImplementedError(f"it has operators without a translation: {names}")
         nodes = _needed(model.graph.node, outputs)
-        if lacking := sorted({node.op_type for node in nodes} - operators.keys()):
-            raise NotImplementedError(f"it has operators without a translation: {listing(lacking)}")
         self._input, self._outputs = input, outputs
         self._constants, self._buffer_names = dict[str, Tensor](), dict[str, str]()
         for number, each in enumerate(model.graph.initializer):

@@ -100,10 +100,11 @@ class OnnxModel(nn.Module):
             return self.session(prepared)
         # It always runs, because attacks read the logits behind a softmax from its calls.
         translated = self.translation(prepared)
-        if prepared.requires_grad and self._error is not None and self._error < SAME:
+        is_whole = len(translated) == len(self.session.outputs)
+        if prepared.requires_grad and is_whole and self._error is not None and self._error < SAME:
             return translated
         own = self.session(prepared)
-        return {key: _WithValues.apply(translated[key], own[key]) for key in own}
+        return own | {key: _WithValues.apply(translated[key], own[key]) for key in translated}
 
     def _check(self, translation: Translation, prepared: Tensor) -> None:
         """Compare the translation with the runtime, on the first images that the model gets."""
@@ -111,7 +112,7 @@ class OnnxModel(nn.Module):
         try:
             with isolated(0, prepared.device), torch.no_grad():
                 translated = translation(prepared.float())
-            scores = {key: value for key, value in own.items() if value.is_floating_point()}
+            scores = {key: own[key] for key in translated if own[key].is_floating_point()}
             errors = ((translated[key] - z).norm() / z.norm() for key, z in scores.items())
             self._error = float(torch.stack([*errors]).nan_to_num(0.0).max())
             if self._error > ALIKE:

@@ -1,5 +1,6 @@
 """Resolve every way of naming a model through one class, `ModelSpec`."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,11 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from unshaken.data.headings import key_for
 from unshaken.errors import InputError
 from unshaken.file_kinds import kind_of
 from unshaken.findings import Finding
 from unshaken.models import catalogue, hubs
-from unshaken.models.adapters import as_module, with_one_output
+from unshaken.models.adapters import as_module, chosen_output
 from unshaken.models.calibration import set_temperature
 from unshaken.models.files import names_file, open_file
 from unshaken.models.layers import OneOutput, Shape, Standardised, network_of
@@ -100,11 +102,12 @@ class ModelSpec:
         if self.from_catalogue and self.name not in catalogue.ARCHITECTURES:
             _refuse_path(self.name)
         self._given, self._loaded = Scaling(mean=self.mean, std=self.std), Loaded()
+        self._output_findings: list[Finding] = []
 
     @property
     def findings(self) -> list[Finding]:
-        """What a user should know of the weights, once they are loaded."""
-        return self._loaded.findings
+        """What a user should know of the weights and the outputs, once the model is built."""
+        return self._loaded.findings + self._output_findings
 
     @property
     def keeps_head(self) -> bool:
@@ -204,7 +207,11 @@ class ModelSpec:
             return as_module(self.model)
         if names_file(self.name):
             return open_file(self.name, self.trust)
-        return as_module(import_object(self.name, nn.Module)) if runs_code(self.name) else None
+        return (
+            as_module(import_object(self.name, nn.Module, _takes_images))
+            if runs_code(self.name)
+            else None
+        )
 
     @cached_property
     def _weights(self) -> Weights | None:
@@ -231,15 +238,12 @@ class ModelSpec:
             self._loaded = load_weights(self._weights, network_of(network), new_classes, scaled)
 
     def _wrapped(self, network: nn.Module, shape: Shape) -> nn.Module:
-        if self._prebuilt is not None and not isinstance(network, OneOutput):
-            chosen = with_one_output(network, shape, self.output or self._saved_output)
-            if chosen is not network:
-                return self._standardised(chosen, shape, reuse=False)
-        return self._standardised(network, shape, reuse=True)
-
-    @property
-    def _saved_output(self) -> str | None:
-        return self._weights.outputs.output if self._weights else None
+        key = self.output or (self._weights.outputs.output if self._weights else None)
+        if self._prebuilt is None or isinstance(network, OneOutput):
+            return self._standardised(network, shape)
+        if key is None:
+            key, self._output_findings = chosen_output(network, shape)
+        return self._standardised(network if key is None else OneOutput(network, key), shape)
 
     def _network(self, shape: Shape, classes: int | None) -> nn.Module:
         if self._prebuilt is not None:
@@ -256,13 +260,13 @@ class ModelSpec:
                 name, hubs.BuildRequest(shape, classes, download, self.blueprint)
             ).eval()
 
-    def _standardised(self, network: nn.Module, shape: Shape, reuse: bool) -> nn.Module:
+    def _standardised(self, network: nn.Module, shape: Shape) -> nn.Module:
         mean, std = self.scaling.mean, self.scaling.std
         if not mean or not std:
             return network
         if (
-            reuse
-            and isinstance(self._prebuilt, Standardised)
+            isinstance(self._prebuilt, Standardised)
+            and self._prebuilt.network is network
             and Scaling(**self._prebuilt.scaling) == self.scaling
         ):
             return self._prebuilt
@@ -274,12 +278,22 @@ class ModelSpec:
         return Standardised(network, mean, std, self.scaling.bgr)
 
 
+def _takes_images(function: Any) -> bool:
+    """Tell a function from images to scores from one that builds a network."""
+    if not inspect.isfunction(function):
+        return False
+    first, *_ = [*inspect.signature(function).parameters.values(), None]
+    return bool(first and first.default is first.empty and key_for("image", [first.name]))
+
+
 def _refuse_path(name: str) -> None:
     path = Path(name)
     if path.is_file():
         raise InputError(
             f"{name} is {kind_of(path)}. For a network in code, write FILE.py:CALLABLE."
         )
+    if (path / "config.json").is_file():
+        raise InputError(f"{name} looks like a Hugging Face folder. Write hf:{name}.")
     if path.exists() or len(path.parts) > 1:
         raise InputError(
             f"{name} is not a run folder: there is no config.yaml in it. Check the path."

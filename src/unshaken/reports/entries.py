@@ -18,7 +18,6 @@ from unshaken.evaluation.store import GALLERY, VERDICT
 from unshaken.reports.commands import evaluation_command
 from unshaken.runs import RunFolder, RunInfo, files, is_run
 from unshaken.runs.config_file import as_yaml
-from unshaken.threats import Threat
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,8 @@ class Entry:
     history: list[dict[str, float]]
 
     @property
-    def threat(self) -> Threat | None:
-        return Threat(self.verdict["eps"], self.verdict["norm"]) if self.verdict else None
+    def threat(self) -> str | None:
+        return result.threat_of(self.verdict) if self.verdict else None
 
     @property
     def method(self) -> str:

@@ -70,8 +70,13 @@ def _verdicts(entries: Sequence[Entry]) -> Table:
         interval = "{:.1%} to {:.1%}".format(*verdict["interval"])
         return [robust, interval, clean, str(entry.threat), verdict["suite"], str(verdict["count"])]
 
-    headings = ("Name", "Robust", "95% interval", "Clean", "Threat", "Suite", "Images", "Method")
+    headings = ["Name", "Robust", "95% interval", "Clean", "Threat", "Suite", "Images", "Method"]
     rows = [[e.name, *cells(e), e.method] for e in entries]
+    proven = [(e.verdict or {}).get("certified_accuracy") for e in entries]
+    if any(share is not None for share in proven):
+        headings.insert(1, "Certified")
+        for row, share in zip(rows, proven, strict=True):
+            row.insert(1, "" if share is None else f"{share:.1%}")
     findings = (f"{entry.name}: {finding}" for entry in entries for finding in entry.findings)
     return Table("Verdicts", headings, rows, [*_differences(entries), *findings])
 

@@ -13,10 +13,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from unshaken import attacks
+from unshaken.config import Threats
 from unshaken.errors import InputError, choose, unknown
 from unshaken.evaluation import suites
 from unshaken.runs.config_file import read_yaml
 from unshaken.settings import Count, Proportion, Seed, Settings
+from unshaken.threats import Threat
 
 HERE = Path(__file__).parent
 NAMES_UNDER = ("title", "tables", "rows", "columns", "published", "notes")
@@ -27,6 +29,7 @@ METRICS = (
     *(f"{live}val_{kind}_accuracy" for live in ("", "live_") for kind in ("clean", "robust")),
     *("true_class_probability", "crossed_share", "crossing_step", "probe_robust_accuracy"),
     *("clean_loss", "two_step_share", "net_epochs", "attack_level", "rollbacks"),
+    "certified_share",
 )
 
 Keys = Annotated[dict[str, Any], BeforeValidator(lambda keys: {} if keys is None else keys)]
@@ -63,6 +66,10 @@ class Measure(Settings):
     options: dict[str, Any] = Field(default_factory=dict)
     source: dict[str, Any] | None = None
     """For a transfer attack: how its source's run differs from the row's."""
+    threats: Threats = ()
+    """In place of the run's own threat: one, such as l2:0.5, or a union."""
+    certify: bool = False
+    """Show the certified accuracy beside the attack's."""
     metric: str | None = None
     """A column of metrics.csv at the last epoch, or `seconds_per_epoch`, or `hours`."""
     masking: Count | None = None
@@ -88,6 +95,10 @@ class Measure(Settings):
             _check_metric(self.metric)
         if changed & {"options", "source"} and self.attack in (None, *suites.SUITES):
             raise InputError("options and source apply only to a single attack.")
+        if changed & {"threats", "certify"} and not self.attack:
+            raise InputError("threats and certify need an attack, such as standard.")
+        for text in self.threats:
+            Threat.from_text(text)
         if self.attack:
             self.suite("" if self.source is not None else None)
         return self

@@ -53,10 +53,12 @@ def run_measurement(
         if job.source:
             source = load(runs / job.source.key, model=_own_code(job.source))
         shared |= {"suite": measure.suite(source), "out": scratch / "evaluation"}
+        shared |= {"threats": measure.threats, "certify": measure.certify}
     else:
         shared["eps"] = 0
     result = evaluate(loaded, **shared, batch_size=config.micro_batch_size, progress=progress)
-    return {"value": result.robust_accuracy, "images": result.count, **to_stored(result.findings)}
+    figures = {"value": result.robust_accuracy, "certified": result.certified_accuracy}
+    return figures | {"images": result.count, **to_stored(result.findings)}
 
 
 def _own_code(run: TrainingJob) -> str | None:

@@ -53,12 +53,19 @@ class Cell:
         return statistics.stdev(self.values) if spread else None
 
     @property
+    def certified(self) -> float | None:
+        shares = [result.get("certified") for result in self.results]
+        known = [100 * share for share in shares if share is not None]
+        return statistics.fmean(known) if known else None
+
+    @property
     def images(self) -> int | None:
         return self.results[0].get("images") if self.results else None
 
     def __str__(self) -> str:
         ours = f"{self.mean:.2f}" if self.results else "failed" if self.failure else "not run"
         ours += "" if self.deviation is None else f" ± {self.deviation:.2f}"
+        ours += "" if self.certified is None else f", {self.certified:.2f} certified"
         if 0 < len(self.results) < len(self.jobs):
             ours += f", {len(self.results)} of {len(self.jobs)} seeds"
         return f"{ours} ({self.published})" if self.published else ours
@@ -92,6 +99,7 @@ class Results:
                     "published_deviation": cell.published and cell.published.deviation,
                     **{"images": cell.images, "scale": self.study_plan.options.scale},
                     **{"failure": cell.failure, "conditions": conditions},
+                    "certified": cell.certified,
                 }
 
     def charts(self) -> list[Chart]:

@@ -144,10 +144,11 @@ class StudyPlan:
         if data != named:
             self.replaced[named] = data
         extent, fingerprint = self._inspect_data(data)
-        if config.eps is None and named in NAMED_DATA:
+        has_threat = config.eps is not None or bool(config.threats)
+        if not has_threat and named in NAMED_DATA:
             config = config.but(eps=NAMED_DATA[named].usual["eps"].get(config.norm))
         config = scaled_config(config.but(data=data), extent, self.options.scale)
-        if config.eps is None:
+        if config.eps is None and not has_threat:
             open_data(data).threat(None, config.norm)
         if self.options.device != "auto":
             config = config.but(device=self.options.device)

@@ -1,8 +1,9 @@
 """The interface that every norm implements, and helpers that the norms share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -30,6 +31,11 @@ class Norm(ABC):
     def length(self, change: Tensor) -> Tensor:
         return torch.linalg.vector_norm(change, self.order, dim=PIXELS)
 
+    @property
+    def dual_order(self) -> float:
+        """That of the norm which tells how far a linear function can move within the ball."""
+        return math.inf if self.order == 1 else 1 / (1 - 1 / self.order)
+
     def diameter(self, pixels: int) -> float:
         """Return the length of a change of 1 in every pixel."""
         return pixels ** (1 / self.order)
@@ -41,6 +47,19 @@ class Norm(ABC):
     @abstractmethod
     def direction(self, gradient: Tensor) -> Tensor:
         """Return the change of length 1 along which the objective rises fastest."""
+
+    def vertex(self, region: "Region", gradient: Tensor) -> Tensor:
+        """Return the point of the ball that the gradient favours, which may still need clipping."""
+        return region.threat.moved(region.centre, gradient, 1.0)
+
+    def moved(self, region: "Region", points: Tensor, gradient: Tensor, size: Any) -> Tensor:
+        """Take a step of `size` times eps up the gradient, without projecting."""
+        return region.threat.moved(points, gradient, size)
+
+    def corner(self, like: Tensor, radius: float) -> Tensor:
+        """Draw noise on the ball's surface, with the same size and a random sign in each pixel."""
+        reach = radius / self.diameter(like[0].numel())
+        return torch.empty_like(like).bernoulli_(0.5).mul_(2 * reach).sub_(reach)
 
     @abstractmethod
     def uniform(self, like: Tensor, radius: float) -> Tensor:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self, cast
 
-import torch
 from torch import Tensor
 
 from unshaken.errors import InputError, choose
@@ -20,13 +19,21 @@ class Threat:
     eps: float
     """The budget. It is a tensor in a step that a GPU graph replays, and for `with_budgets`."""
     norm: str = "linf"
-    """Either "linf" or "l2"."""
+    """One of "linf", "l2" and "l1"."""
 
     @classmethod
     def parse(cls, eps: object, norm: str = "linf") -> Self:
         threat = cls(parse_eps(eps), choose("norm", str(norm).lower(), NORMS).name)
         threat.check((3, MAX_SIDE, MAX_SIDE))
         return threat
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        """Read a threat such as linf:8/255."""
+        norm, colon, eps = text.partition(":")
+        if not colon:
+            raise InputError(f"Write a threat as NORM:EPS, such as linf:8/255, not {text!r}.")
+        return cls.parse(eps, norm.strip())
 
     @property
     def geometry(self) -> Norm:
@@ -62,9 +69,8 @@ class Threat:
         return self.geometry.uniform(like, size * self.eps)
 
     def corner(self, like: Tensor, size: float = 1.0) -> Tensor:
-        """Draw noise on the ball's surface, with the same size and a random sign in each pixel."""
-        reach = size * self.eps / self.geometry.diameter(like[0].numel())
-        return torch.empty_like(like).bernoulli_(0.5).mul_(2 * reach).sub_(reach)
+        """Draw noise on the ball's surface, at one of its corners."""
+        return self.geometry.corner(like, size * self.eps)
 
     def with_budgets(self, budgets: Tensor) -> Self:
         """Return this norm with its own budget for each image of a batch."""
@@ -86,7 +92,13 @@ class Region:
 
     def step(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
         """Take a step of `size` times eps up the gradient, and project."""
-        return self.project(self.threat.moved(points, gradient, size))
+        return self.project(self.moved(points, gradient, size))
+
+    def moved(self, points: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
+        return self.threat.geometry.moved(self, points, gradient, size)
+
+    def vertex(self, gradient: Tensor) -> Tensor:
+        return self.threat.geometry.vertex(self, gradient)
 
     def uniform(self, size: float = 1.0) -> Tensor:
         return self.project(self.centre + self.threat.uniform(self.centre, size))

@@ -81,6 +81,7 @@ class Loop:
             plan.method,
             eps=plan.threat.eps,
             norm=plan.threat.norm,
+            threats=plan.config.threats,
             batches=batches,
             images=plan.index_size,
             teacher=plan.teacher,

@@ -57,6 +57,11 @@ class Plan:
     teacher: Network | None
 
     @property
+    def threats(self) -> list[Threat]:
+        """Every threat of a union. `threat` is the first."""
+        return [*map(Threat.from_text, self.config.threats)] or [self.threat]
+
+    @property
     def training(self) -> Images:
         return self.splits.training
 

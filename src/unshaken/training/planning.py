@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from unshaken import models
 from unshaken.config import FORMAT, FROM_PYTHON, Config, ResizeOptions, ResolvedConfig
-from unshaken.data import Resize, as_floats, open_data, read_files
+from unshaken.data import Resize, Source, as_floats, open_data, read_files
 from unshaken.distributed import World
 from unshaken.errors import InputError
 from unshaken.models import ModelSpec, Preprocessing, Provenance, hubs
+from unshaken.models.adapters import as_module
 from unshaken.models.class_order import numbered_for_head
 from unshaken.models.pretrained import looks_trained
 from unshaken.progress import Display
@@ -20,6 +21,7 @@ from unshaken.runs import RunFolder, RunInfo
 from unshaken.runs.folder import run_of, versions
 from unshaken.runtime import Runtime, duplicate, evaluation_mode
 from unshaken.runtime.memory import activation_bytes, host_memory, largest_activation, memory_in_use
+from unshaken.threats import Threat
 from unshaken.training import defaults, fine_tuning
 from unshaken.training.method_choice import (
     display_name,
@@ -56,7 +58,8 @@ def make_plan(
     base = starting_method(config, objects.method)
     method = with_changes(base, config, method_is_given)
     source = open_data(config.data if objects.data is None else objects.data)
-    threat = source.threat(config.eps, config.norm)
+    threats = _threats(config, source)
+    threat = threats[0]
     config = config if objects.model is None else config.but(model=None)
     config = defaults.from_names(config, source, not stored and objects.model is None)
 
@@ -65,7 +68,8 @@ def make_plan(
     wanted = stored.preprocessing if stored else spec.preprocessing if spec else Preprocessing()
     source = wanted.applied_to(source, ResizeOptions.of(config), spec.channels if spec else None)
     images = source.training()
-    threat.check(images.shape)
+    for each in threats:
+        each.check(images.shape)
     if spec and spec.keeps_head:
         images = numbered_for_head(images, spec, wanted.class_names, device)
     load = partial(read_files, display=display, world=world)
@@ -87,8 +91,8 @@ def make_plan(
     assert spec is not None
     model, example, classes = _checked_model(spec, splits, device)
 
-    for each in spec.findings:
-        display.say(f"! {each}")
+    for finding in spec.findings:
+        display.say(f"! {finding}")
     teacher = open_teacher(
         config, objects.teacher, objects.trust, splits.everything, example, classes
     )
@@ -158,6 +162,15 @@ def make_plan(
     return plan
 
 
+def _threats(config: Config, source: Source) -> list[Threat]:
+    if not config.threats:
+        return [source.threat(config.eps, config.norm)]
+    threats = [*map(Threat.from_text, config.threats)]
+    if config.eps is not None and Threat.parse(config.eps, config.norm) != threats[0]:
+        raise InputError("threats takes the place of eps and norm. Leave those out.")
+    return threats
+
+
 def _spec(config: Config, objects: Objects, stored: RunInfo | None) -> ModelSpec | None:
     model = config.model if objects.model is None else objects.model
     if model is None:
@@ -165,7 +178,7 @@ def _spec(config: Config, objects: Objects, stored: RunInfo | None) -> ModelSpec
     if stored and isinstance(model, str) and hubs.names_hub(model):
         model = model.removesuffix(hubs.UNTRAINED) + hubs.UNTRAINED
     return ModelSpec(
-        duplicate(model) if isinstance(model, nn.Module) else model,
+        duplicate(as_module(model)) if isinstance(model, nn.Module) else model,
         None if stored else config.weights,
         config.activation,
         config.mean,

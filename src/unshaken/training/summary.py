@@ -26,7 +26,10 @@ def summary(plan: Plan) -> str:
             info.resize,
             f"augment {config.augment}",
         ],
-        "threat": [plan.threat, method.warmup and f"reached after {method.warmup:.0%} of the run"],
+        "threat": [
+            *plan.threats,
+            method.warmup and f"reached after {method.warmup:.0%} of the run",
+        ],
         "method": [
             f"{info.method}: {length}",
             f"batch size {config.batch_size}",

@@ -1,6 +1,6 @@
 """One training step of any method. `train` drives this, and so can your own loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import cast
 
@@ -19,6 +19,7 @@ from unshaken.methods.parts.optimisers import load_moments, moments, set_rates
 from unshaken.methods.step import VIEWS, Step
 from unshaken.runtime import Network, Runtime, load_state
 from unshaken.runtime.features import find_layer
+from unshaken.runtime.isolation import seed_for
 from unshaken.threats import Threat
 from unshaken.training.teacher import Fitted
 
@@ -38,8 +39,9 @@ class Trainer:
         model: nn.Module,
         method: str | Method = "fast",
         *,
-        eps: float | str,
+        eps: float | str | None = None,
         norm: str = "linf",
+        threats: Sequence[str] = (),
         batches: int,
         epochs: int | None = None,
         images: int = 0,
@@ -50,8 +52,8 @@ class Trainer:
         say: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.method = method = presets.method(method, **({"epochs": epochs} if epochs else {}))
-        threat = Threat.parse(eps, norm)
-        self.threat = Threat(threat.eps * method.overshoot, threat.norm)
+        given = [*map(Threat.from_text, threats)] or [Threat.parse(eps, norm)]
+        self.threat, *union = (Threat(each.eps * method.overshoot, each.norm) for each in given)
         _check_setup(model, method, batches)
         self.world, self.clock = world, clock or Clock(method.epochs, batches)
         self.network = Network(model, runtime or Runtime(next(model.parameters()).device))
@@ -59,7 +61,7 @@ class Trainer:
         if isinstance(teacher, nn.Module):
             teacher = Network(Fitted(teacher).eval(), Runtime(self.network.runtime.device))
         self.context = Context(
-            method, self.threat, self.network, self.clock, world, images, say, teacher
+            method, self.threat, self.network, self.clock, world, images, say, teacher, union
         )
         built = {place: part.build(self.context) for place, part in method.parts().items()}
         self.hooks = {place: hook for place, hook in built.items() if hook is not None}
@@ -171,9 +173,13 @@ class Trainer:
     def _new_step(
         self, images: Tensor, labels: Tensor, index: Tensor | None, share: Shard, notes: State
     ) -> Step:
-        clock, threat, grown = self.clock, self.threat, self.method.budget_share
+        clock, grown = self.clock, self.method.budget_share
+        threat = full = self.threat
+        if threats := self.context.union and [self.threat, *self.context.union]:
+            # In strict turns, a part that acts on every other step would meet only one of them.
+            threat = full = clock.branch(lambda: threats[seed_for(clock.step) % len(threats)])
         if clock.branch(lambda: grown(clock.progress) < 1):
-            eps = clock.value(lambda: self.threat.eps * grown(clock.progress))
+            eps = clock.value(lambda: full.eps * grown(clock.progress))
             threat = Threat(cast(float, eps), threat.norm)  # under graph replay, eps is a tensor
         return Step(self.context, threat, {"clean": images}, labels, index, share, dict(notes))
 

@@ -97,11 +97,15 @@ class Validator:
         right, robust = logits.argmax(1) == batch.labels, 0
         if right.any():
             images = self.plan.runtime.place(batch.images[right])
-            robust = _survivors(model, images, batch.labels[right], self.plan.threat, how)
+            labels = batch.labels[right]
+            every = (_survivors(model, images, labels, each, how) for each in self.plan.threats)
+            robust = int(torch.stack([*every]).all(0).sum())
         return logits.cpu(), batch.labels.cpu(), robust
 
 
-def _survivors(model: Model, images: Tensor, labels: Tensor, threat: Threat, how: Selection) -> int:
+def _survivors(
+    model: Model, images: Tensor, labels: Tensor, threat: Threat, how: Selection
+) -> Tensor:
     attack = {
         "margin": Pgd(steps=how.steps, loss="margin", blur=1),
         "pgd": Pgd(steps=how.steps),
@@ -109,4 +113,4 @@ def _survivors(model: Model, images: Tensor, labels: Tensor, threat: Threat, how
     }[how.attack]
     best_point = BestPoint(model, images, labels)
     best_point.query(attack(best_point, images, labels, threat))
-    return int((~best_point.broken).sum())
+    return ~best_point.broken

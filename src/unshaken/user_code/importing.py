@@ -4,11 +4,11 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
@@ -33,8 +33,11 @@ def portable(name: str) -> str:
     return f"{file}:{name.rpartition(':')[2]}" if (file := file_of(name)) else name
 
 
-def import_object(name: str, kind: type[T]) -> T:
-    """Import a `kind` object, or call a function without arguments that returns one."""
+def import_object(name: str, kind: type[T], serves: Callable[[Any], bool] = lambda _: False) -> T:
+    """Import a `kind` object, or call a function without arguments that returns one.
+
+    Whatever `serves` in its place is accepted too.
+    """
     place, _, function = name.rpartition(":")
     folder = file.parent if (file := file_of(name)) else Path.cwd()
     _forget_outdated_modules(folder)
@@ -46,15 +49,15 @@ def import_object(name: str, kind: type[T]) -> T:
         if not (callable(factory) or isinstance(factory, kind)):
             public = [key for key, value in vars(module).items() if callable(value)]
             raise unknown(f"callable in {place}:", function, public)
-        made = factory if isinstance(factory, kind) else _call(factory, name)
+        made = factory if isinstance(factory, kind) or serves(factory) else _call(factory, name)
     finally:
         sys.path.remove(str(folder))
         _added_to_path.extend(entry for entry in sys.path if entry not in search)
         _remember(_module_files(sys.modules.keys() - before).values(), folder)
-    if not isinstance(made, kind):
+    if not (isinstance(made, kind) or serves(made)):
         wanted = "an nn.Module" if kind is nn.Module else f"a {kind.__name__}"
         raise InputError(f"{name} returns a {type(made).__name__}. It must return {wanted}.")
-    return made
+    return cast(T, made)
 
 
 def fingerprint(name: str, kind: type) -> str:

@@ -2,6 +2,7 @@
 
 from unshaken.methods.parts.attacks import Noisy, Pgd
 from unshaken.methods.parts.averaging import Averaging
+from unshaken.methods.parts.certified import GaussianNoise, IntervalBounds
 from unshaken.methods.parts.ensembling import Ensembling
 from unshaken.methods.parts.guard import Guard
 from unshaken.methods.parts.guided import Guided, Hybrid, TwoStep
@@ -24,9 +25,11 @@ __all__ = [
     "Cyclic",
     "Distillation",
     "Ensembling",
+    "GaussianNoise",
     "Guard",
     "Guided",
     "Hybrid",
+    "IntervalBounds",
     "Mart",
     "Muon",
     "Noisy",

@@ -1,0 +1,1 @@
+"""Prove that images are robust: by bounds on a network's layers, or by randomised smoothing."""
