@@ -225,6 +225,7 @@ def cut_idx():
         (table([*FIRST[:5], [1, "", *FLAT[0][1:]]]), "line 7 has a pixel that is missing"),
         (table([*FIRST[:5], [1, 256, *FLAT[0][1:]]]), "line 7 has the pixel 256"),
         (table([row[:-1] for row in FIRST], ["label", *NUMBERED[:-1]]), "63 pixels in a row"),
+        (table([*FIRST[:5], ["#REF!", *FLAT[0]]]), "image 5 has the label '#REF!'"),
         (cut_idx, "cut off"),
         (lambda: write_idx("a-images-idx3-ubyte", GREY) or "a-images-idx3-ubyte", "of labels"),
         (lambda: np.save("x.npy", GREY) or "x.npy", "a single NumPy array"),

@@ -73,7 +73,7 @@ def picture_resize(rows: Any) -> Callable[[int | None], Resize] | None:
         return None
 
     def resize(channels: int | None) -> Resize:
-        modes = (image_and_label(row)[0].mode for row in _items(rows))
+        modes = (image_and_label(row, lambda picture: picture)[0].mode for row in _items(rows))
         return resize_for([size for size, _ in found], modes, channels)
 
     return resize

@@ -53,6 +53,8 @@ def as_shown(picture: Image.Image, least_side: int | None = None) -> Image.Image
 
     A large JPEG is decoded at a fraction of its size, but no smaller than `least_side`.
     """
+    if not (picture.format or picture.info) and picture.mode in ("L", "RGB"):
+        return picture  # nothing is left to do, as after an earlier call
     if least_side:
         picture.draft(None, (least_side, least_side))
     picture.load()  # which turns a TIFF upright, and removes its tag

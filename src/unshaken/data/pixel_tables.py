@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -204,14 +205,20 @@ def _read(table: _Table) -> Images:
             yield pixels.round().byte() if in_levels else pixels
 
     def all_labels() -> Iterator[np.ndarray]:
-        yield np.array(labels, int if all(map(str.isdecimal, labels)) else object)
+        words = Counter(label for label in labels if not label.isdecimal())
+        if words.total() < len(labels) / 2 and (odd := [w for w in words if words[w] == 1]):
+            raise InputError(
+                f"In {table.file}, image {labels.index(odd[0])} has the label {odd[0]!r}, and most "
+                "others have a class number. Correct it, or delete its line."
+            )
+        yield np.array(labels, object if words else int)
 
     return from_blocks(blocks(), all_labels())
 
 
 def _in_range(table: _Table, rows: list[Row], white: int) -> np.ndarray:
     values = _numbers(table, rows)
-    sound = (values >= 0) & (values <= white) & ((white == 1) | (values % 1 == 0))
+    sound = (values >= 0) & (values <= white) & ((white == 1) | (values == values.round()))
     if not sound.all():
         row, column = np.argwhere(~sound)[0]
         raise InputError(

@@ -70,8 +70,10 @@ class Resize(Settings):
         """Resize an L or RGB picture to channels-first bytes. `box` replaces the centre crop."""
         if box:
             return self._bytes(picture.resize(self.sides[::-1], self._resampling, box))
+        if self._skips(picture.size[::-1]):
+            return self._bytes(picture)
         only_torch_can = (self.library, self.interpolation) == ("torch", "nearest")
-        if self._skips(picture.size[::-1]) or only_torch_can or self.library == "opencv":
+        if only_torch_can or self.library == "opencv":
             return self.batch(self._bytes(picture)[None])[0]
         if self.fit == "crop-first":
             picture = picture.crop(_corners(*self._first_crop(picture.height, picture.width)))

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from unshaken.data.headings import key_for, plain_heading
 from unshaken.data.parquet import Shards
 from unshaken.errors import InputError, listing
 
+Reader = Callable[[Image.Image], Image.Image]
 NO_LABEL = re.compile(r"(id|idx|index|key|name|path|file|text|caption|url)$")
 
 
-def image_and_label(item: Any) -> tuple[Any, Any]:
+def image_and_label(item: Any, read: Reader = decoding.as_shown) -> tuple[Any, Any]:
+    """`read` is given any picture that is still encoded, as soon as its header is read."""
     if isinstance(item, Mapping):
         image, label = (item[key] for key in _keys(item))
     elif isinstance(item, tuple | list) and len(item) >= 2:
@@ -28,7 +30,7 @@ def image_and_label(item: Any) -> tuple[Any, Any]:
         )
     if image is None or label is None:
         raise InputError(f"A row has no {'image' if image is None else 'label'}. Remove it.")
-    return _decoded(image), label
+    return _decoded(image, read), label
 
 
 def label_names(rows: Any) -> list[str] | None:
@@ -57,7 +59,7 @@ def _is_picture(value: Any) -> bool:
     return encoded or isinstance(value, Image.Image) or getattr(value, "ndim", 0) >= 2
 
 
-def _decoded(image: Any) -> Any:
+def _decoded(image: Any, read: Reader) -> Any:
     if isinstance(image, list):  # Arrow's arrays come back as lists, without their type
         values = np.asarray(image)
         is_bytes = values.dtype.kind == "i" and values.min() >= 0 and values.max() <= 255
@@ -72,7 +74,7 @@ def _decoded(image: Any) -> Any:
     try:
         file = io.BytesIO(fields["bytes"]) if fields.get("bytes") else fields["path"]
         with decoding.opened(file) as picture:
-            return decoding.as_shown(picture)
+            return read(picture)
     except decoding.UnreadableError as fault:
         name = fields.get("path") or "in a row"
         raise InputError(f"The picture {name} cannot be read: {fault}. Remove it.") from None
