@@ -12,7 +12,7 @@ import typer
 
 import unshaken
 from unshaken import attacks, cli, parts
-from unshaken.config import Config, EvaluationOptions, ModelOptions, StudyOptions
+from unshaken.config import Config, EvaluationOptions, ModelOptions, StudyOptions, VerdictOptions
 from unshaken.settings import Role, Settings
 
 PAGE = Path(__file__).parent.parent / "docs/reference.md"
@@ -23,6 +23,7 @@ SETTINGS = {
     "Training settings": (Config, "`train`, config files and the rows of studies"),
     "Model options": (ModelOptions, "`evaluate`, `export`, `predict` and `attack_pictures`"),
     "Evaluation options": (EvaluationOptions, "`evaluate` and `masking_curves`"),
+    "Verdict options": (VerdictOptions, "`evaluate`"),
     "Study options": (StudyOptions, "`reproduce`"),
 }
 METHODS = {  # the others serve the package itself
