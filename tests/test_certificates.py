@@ -1,6 +1,7 @@
 """Bounds are sound, exact where a closed form exists, and refuse what they cannot cover."""
 
 import copy
+import itertools
 import json
 import math
 import random
@@ -126,6 +127,9 @@ def test_a_margin_that_rounding_could_close_is_not_certified():
     [
         lambda model, x: torch.jit.trace(model, x),
         lambda model, x: unshaken.export(model, "m.pt2", image_size=8),
+        lambda model, x: torch.export.export(model, (x[:1],)),
+        lambda model, x: torch.export.export(model, (x[:5],)),
+        lambda model, x: Around(model, lambda x: x.mT.mT, lambda z: z.log_softmax(1)),
         lambda model, x: Around(model, after=lambda z: z.softmax(1)),
     ],
 )
@@ -170,12 +174,50 @@ def through_a_view(x):
         (lambda x: x.half().float(), "computes in torch.float16"),
         (nn.BatchNorm2d(3, track_running_stats=False), "across the images"),
         (through_a_view, "overwritten through a view"),
-        (lambda x: x / float(x.detach().numpy().max()), "reads the images' values"),
+        (lambda x: x / float(x.detach().numpy().max()), "reads or sets values"),
     ],
 )
 def test_any_other_layer_is_refused_by_name(before, message, victim):
     with pytest.raises(InputError, match=message):
         unshaken.evaluate(Around(victim[0], before), victim[1:], eps=0.01, first=4, certify=True)
+
+
+def set_as_data(logits):
+    logits.data = logits.data - torch.arange(10)
+    return logits
+
+
+def with_a_changing_constant(logits):
+    logits = logits * (weights := torch.arange(10.0))
+    return logits * weights.fill_(1)
+
+
+@pytest.mark.parametrize(
+    ("after", "message"),
+    [
+        (through_a_view, "overwritten through a view"),
+        (set_as_data, "sets values"),
+        (with_a_changing_constant, "changes a constant"),
+        (lambda z, calls=itertools.count(): z * (1 + (next(calls) > 0)), "does not compute"),  # noqa: B008
+    ],
+)
+def test_a_model_that_is_not_what_its_trace_says_is_refused(after, message, victim):
+    with pytest.raises(InputError, match=message):
+        Certifier(Around(victim[0], after=after), victim[1])
+
+
+def test_a_model_that_cannot_be_certified_is_refused_before_it_trains(command, npz):
+    Path("net.py").write_text(
+        "from toys import nn, tiny_cnn\nbuild = lambda: nn.Sequential(nn.PReLU(), tiny_cnn())"
+    )
+    code, _, said = command("train --data toy.npz --model net.py:build --eps 0.1 --certify")
+    assert code == 2 and "prelu" in said and "epoch" not in said
+
+
+def test_ibp_trains_a_network_that_pools_in_channels_last():
+    data = patterns(64, shape=(3, 16, 16))
+    run = unshaken.train("preact-resnet18-x0.25", data, method="ibp", eps=1e-4, epochs=1)
+    assert math.isfinite(run.history[0]["loss"])
 
 
 def test_a_certified_image_that_breaks_is_an_error(victim, monkeypatch):

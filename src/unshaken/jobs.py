@@ -172,8 +172,7 @@ def _evaluate_run(
 
 def _certificates(config: ResolvedConfig) -> dict[str, Any]:
     """A method that trains for certificates gets them, unless the config says otherwise."""
-    parts = saved_method(config).parts().values()
-    wanted = {k: v for part in parts for k, v in part.certified_by(config.eps).items()}
+    wanted = saved_method(config).certificates(config.eps)
     return {} if config.certify is False else wanted or {"certify": bool(config.certify)}
 
 

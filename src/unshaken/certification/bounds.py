@@ -37,11 +37,11 @@ class Bounds:
         rounding: bool = True,
         tighten: Tighten | None = None,
     ) -> None:
-        self.graph, self._images, self._norm = graph, images, threat.geometry
+        self.graph, self._images, self.norm = graph, images, threat.geometry
         self._rounding = rounding * ROUNDING
         # A projection in float32 can leave the budget by this much.
         pixels = images[0].numel()
-        slack = self._norm.diameter(pixels) + threat.eps * min(pixels, 64)
+        slack = self.norm.diameter(pixels) + threat.eps * min(pixels, 64)
         self._eps = threat.eps + self._rounding * slack
         first, *others = graph.layers
         box = (images - self._eps).clamp_min(0), (images + self._eps).clamp_max(1)
@@ -50,7 +50,7 @@ class Bounds:
         self._lines: dict[Layer, Lines] = {}
         # While each value follows one pixel: its interval without any attack, and its scale.
         self._apart = {first: (Interval(images, 0 * images), torch.ones_like(images[:1]))}
-        if self._norm.order > 2:  # the box then says all that there is to say
+        if self.norm.order > 2:  # the box then says all that there is to say
             self._apart.clear()
         for layer in others:
             if tighten and isinstance(layer, Nonlinear):
@@ -144,7 +144,7 @@ class Bounds:
         lowest = _dot(weights, centre) - _dot(weights.abs(), radius)
         if layer.inputs or not self._apart:
             return lowest
-        lengths = torch.linalg.vector_norm(weights.flatten(2), self._norm.dual_order, dim=2)
+        lengths = torch.linalg.vector_norm(weights.flatten(2), self.norm.dual_order, dim=2)
         return lowest.maximum(_dot(weights, self._images) - self._eps * lengths)
 
 

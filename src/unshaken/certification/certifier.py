@@ -12,7 +12,8 @@ from unshaken.certification.bounds import Bounds, leads_of
 from unshaken.certification.layers import Dense, Interval, Layer
 from unshaken.certification.tracing import Tracer
 from unshaken.errors import InputError
-from unshaken.runtime.hardware import call_model
+from unshaken.models.adapters import Program
+from unshaken.runtime.hardware import at_least_two, call_model
 from unshaken.threats import Threat
 
 TRACED_IMAGES = 3
@@ -27,7 +28,10 @@ class Certifier:
 
     def __init__(self, model: nn.Module, example: Tensor, target: int | None = None) -> None:
         """With a `target`, only the lead over that class counts."""
-        images = torch.rand_like(example[:1].expand(TRACED_IMAGES, -1, -1, -1).contiguous())
+        fixed = (layer.batch_sizes for layer in model.modules() if isinstance(layer, Program))
+        least, most = next(fixed, (1, None))
+        count, self._model = min(max(TRACED_IMAGES, least), most or TRACED_IMAGES + least), model
+        images = torch.rand_like(example[:1].expand(count, -1, -1, -1).contiguous())
         tracer = Tracer(model, images)
         with torch.no_grad():
             with tracer.tracing():
@@ -36,17 +40,24 @@ class Certifier:
         layers = self.graph.layers
         self._classes, self._values = layers[-1].shape[0], sum(math.prod(x.shape) for x in layers)
         self._work = dict(zip(layers, accumulate(map(_multiplications, layers)), strict=True))
+        self.check(images)
 
     @torch.no_grad()
-    def check(self, images: Tensor, predictions: Tensor) -> None:
-        """Refuse a model that does not follow its trace, as when it changes from call to call."""
-        bounds = Bounds(self.graph, Threat(0.0), images.double())
-        logits = bounds.intervals[self.graph.layers[-1]]
-        possible = logits.upper.gather(1, predictions.clamp_min(0)[:, None])
-        if (possible + LEAST_MARGIN < logits.lower).any():
+    def check(self, images: Tensor) -> None:
+        """Refuse a model whose outputs on these images are not those of its traced layers."""
+        images = at_least_two(images)
+        output = call_model(self._model, images.clone()).reshape(len(images), -1)
+        centre, radius = Bounds(self.graph, Threat(0.0), images.double()).intervals[
+            self.graph.layers[-1]
+        ]
+        if squashed_by := self.graph.squashed_by:  # none of these more than doubles an error
+            centre = centre.log_softmax(1) if squashed_by == "log_softmax" else centre.softmax(1)
+            radius = 2 * radius.amax(1, keepdim=True)
+        gaps = (centre[:, -output.shape[1] :] - output).abs() - radius[:, -output.shape[1] :]
+        if (gaps > LEAST_MARGIN * (1 + output.abs())).any():
             raise InputError(
-                "Cannot bound this model: it does not compute the same on all images as its "
-                "traced layers do. Remove whatever changes from call to call."
+                "Cannot bound this model: it does not compute what its traced layers do. Remove "
+                "whatever changes from call to call, or happens outside PyTorch's operators."
             )
 
     @torch.no_grad()
@@ -90,8 +101,9 @@ class Certifier:
     def _tighten(self, bounds: Bounds, layer: Nonlinear) -> None:
         """Bound the loosest inputs of an activation by lines, as far as the work allows."""
         (source,), layers = layer.inputs, self.graph.layers
-        if sum(isinstance(each, Dense) for each in layers[: layers.index(layer)]) < 2:
-            return  # the first one's intervals are exact
+        depth = sum(isinstance(each, Dense) for each in layers[: layers.index(layer)])
+        if depth < 2 and bounds.norm.order >= 2:
+            return  # the first one's intervals are exact already
         given, share = bounds.intervals[source], sum(isinstance(x, Nonlinear) for x in layers)
         looseness = (given.radius * layer.is_loose(given)).flatten()
         count = min(int((looseness > 0).sum()), int(MOST_WORK / share / 2 / self._work[source]))
@@ -119,7 +131,7 @@ def _with_best_slopes(bounds: Bounds, last: Layer, leads: Tensor) -> Tensor:
             }
             found = bounds.lowest(last, leads, slopes=slopes)[0]
             best = best.maximum(_proven(found.detach()))
-            if (best > 0).all() or not found.requires_grad:
+            if (best > 0).all() or not relus:
                 break
             rises = torch.autograd.grad(found.sum(), [*free.values()], materialize_grads=True)
         size = SLOPE_RATE * (1 - step / SLOPE_STEPS)

@@ -150,6 +150,28 @@ def _along(call: Call, **kind: Any) -> Layers:
     return None if 0 in axes else [Rearrangement(call.again, **kind)]
 
 
+def _restride(call: Call) -> Layers:
+    """Pooling in channels-last ends with this, which changes no value's place."""
+    unmoved = tuple(call["size"]) == call.values.shape and max(call.shape[1:], default=1) == 1
+    in_place = call.operator is torch.ops.aten.as_strided_.default and not call["storage_offset"]
+    return (
+        _reshape(call)
+        if unmoved and in_place and call["stride"][:2] == [call.shape[0], 1]
+        else None
+    )
+
+
+def _expand(call: Call) -> Layers:
+    if call.values.ndim != len(call.shape) + 1:
+        return None
+    return [Rearrangement(lambda values: values.expand(-1, *call.shape), repeats=True)]
+
+
+def _transpose(call: Call) -> Layers:
+    moves_images = any(call[name] % call.values.ndim == 0 for name in ("dim0", "dim1"))
+    return None if moves_images else [Rearrangement(call.again)]
+
+
 def _concatenate(call: Call) -> Layers:
     axis = call["dim"] % call.values.ndim
     if not axis or not all(isinstance(each, Layer) for each in call["tensors"]):
@@ -232,6 +254,9 @@ OPERATORS: dict[str, Callable[[Call], Layers]] = {
     **dict.fromkeys(RESHAPING.split(), _reshape),
     **dict.fromkeys(("permute", "slice", "select", "flip"), _along),
     **dict.fromkeys(("mean", "sum"), partial(_along, averages=True)),
+    "transpose": _transpose,
+    "as_strided": _restride,
+    "expand": _expand,
     "cat": _concatenate,
     "constant_pad_nd": _pad,
     **dict.fromkeys(("reflection_pad2d", "replication_pad2d"), partial(_spatial, repeats=True)),

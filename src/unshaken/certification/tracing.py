@@ -14,6 +14,7 @@ from unshaken.certification.operators import OPERATORS, RESHAPING, Call
 from unshaken.errors import InputError
 from unshaken.runtime.operators import OperatorMode, operator_name, tensors_in
 
+UNSEEN = ("numpy", "tolist", "__array__", "__dlpack__")
 RANKING = ("softmax", "log_softmax")  # at the very end, these keep the order of the classes
 
 
@@ -22,8 +23,8 @@ class Graph:
     """A network's layers in the order of their calls, from the images to the logits."""
 
     layers: list[Layer]
-    ends_in_sigmoid: bool = False
-    """The model returns the sigmoid of a single logit."""
+    squashed_by: str | None = None
+    """The model returns the softmax or log_softmax of the logits, or the sigmoid of one."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Tracer(OperatorMode):
         self._model, self._places = model, ["the model"]
         self._records = [_Record(None, {}, images, "")]
         self._latest = {id(images): self._records[0]}
-        self._overwritten: set[int] = set()
+        self._overwritten, self._constants = set[int](), set[int]()
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -80,28 +81,33 @@ class Tracer(OperatorMode):
             raise _refusal(self._places[-1], f"draws random numbers ({name})")
         if any(id(tensor) in self._overwritten for tensor in given):
             raise _refusal(self._places[-1], "reads values that were overwritten through a view")
+        if in_place and self._is_constant(args[0]):
+            raise _refusal(self._places[-1], "changes a constant after it has used it")
         if not any(id(tensor) in self._latest for tensor in given):
             return result
         output = result[0] if isinstance(result, tuple | list) else result
-        is_known = name in OPERATORS or name in RANKING
+        is_known = (name in OPERATORS or name in RANKING) and not (in_place and "squeeze" in name)
         if not is_known or (in_place and id(args[0]) not in self._latest):
             raise _refusal(self._places[-1], f"uses the operator {name}")
         record = _Record(func, self._by_name(func, args, kwargs or {}), output, self._places[-1])
-        if in_place:
+        if in_place and name != "as_strided":
             self._overwritten |= self._views_of(output)
+        self._constants |= {_memory(each) for each in given if id(each) not in self._latest}
         self._records.append(record)
         self._latest[id(output)] = record
         return result
 
     def note_reading(self, tensor: Tensor) -> None:
         if id(tensor) in self._latest:
-            raise _refusal(self._places[-1], "reads the images' values outside PyTorch")
+            raise _refusal(self._places[-1], "reads or sets values outside PyTorch's operators")
 
     def graph(self, output: Tensor, dtype: torch.dtype, exact: bool = True) -> Graph:
         """With `exact`, refuse whatever the bounds on rounding errors do not cover."""
         if (last := self._latest.get(id(output))) is None:
             raise _refusal("the model", "computes its output outside PyTorch's operators")
-        last, sigmoid = _before_squashing(last)
+        if id(output) in self._overwritten:
+            raise _refusal("the model", "returns values that were overwritten through a view")
+        last, squashed_by = _before_squashing(last)
         records, count = self._records[: self._position(last) + 1], len(self._records[0].output)
         made: dict[int, Layer] = {}
         layers: list[Layer] = []
@@ -120,7 +126,7 @@ class Tracer(OperatorMode):
             made[id(record)] = layers[-1]
         if (classes := last.output[0].numel()) == 1 or last.output.ndim != 2:
             layers.append(_as_logits(layers[-1], classes))
-        return Graph(layers, sigmoid)
+        return Graph(layers, squashed_by)
 
     def _by_name(self, func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         def traced(value: Any) -> Any:
@@ -133,10 +139,12 @@ class Tracer(OperatorMode):
         values |= dict(zip(values, args, strict=False)) | kwargs
         return {name: traced(value) for name, value in values.items()}
 
+    def _is_constant(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and _memory(value) in self._constants
+
     def _views_of(self, tensor: Tensor) -> set[int]:
-        memory = tensor.untyped_storage().data_ptr()
         others = (record.output for record in self._records if record.output is not tensor)
-        return {id(other) for other in others if other.untyped_storage().data_ptr() == memory}
+        return {id(other) for other in others if _memory(other) == _memory(tensor)}
 
     def _position(self, record: _Record) -> int:
         return next(at for at, each in enumerate(self._records) if each is record)
@@ -150,9 +158,13 @@ class _Reading(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("numpy", "tolist", "__array__", "__dlpack__"):
+        if getattr(func, "__name__", "") in UNSEEN or func == Tensor.data.__set__:  # type: ignore[attr-defined]
             self._tracer.note_reading(args[0])
         return func(*args, **(kwargs or {}))
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _refusal(place: str, cause: str) -> InputError:
@@ -163,17 +175,16 @@ def _refusal(place: str, cause: str) -> InputError:
     )
 
 
-def _before_squashing(last: _Record) -> tuple[_Record, bool]:
-    """Return the logits behind any final softmax, and whether a single sigmoid followed them."""
+def _before_squashing(last: _Record) -> tuple[_Record, str | None]:
+    """Return the logits behind any final softmax or single sigmoid, and that function's name."""
     record = last
     while record.name in RESHAPING.split():
         record = record.inputs[0]
-    output = record.output
-    if record.name in RANKING and output.shape[record.arguments["dim"]] == output[0].numel():
-        return (record.inputs[0], False) if record.arguments["dim"] else (last, False)
-    if record.name == "sigmoid" and output[0].numel() == 1:
-        return record.inputs[0], True
-    return last, False
+    classes, axis = record.output[0].numel(), record.arguments.get("dim", 0) % record.output.ndim
+    over_classes = record.name in RANKING and axis and record.output.shape[axis] == classes
+    if over_classes or (record.name == "sigmoid" and classes == 1):
+        return record.inputs[0], record.name
+    return last, None
 
 
 def _layers_of(record: _Record, made: dict[int, Layer], dtype: torch.dtype) -> list[Layer] | None:

@@ -201,7 +201,7 @@ def _check_combination(request: Request, asked: VerdictOptions, png: bool) -> No
 def _certifier(request: Request, target_model: TargetModel) -> Certifier:
     example, _ = request.batch(slice(1))
     certifier = Certifier(target_model.model, example, request.target)
-    if target_model.gives_one_probability and not certifier.graph.ends_in_sigmoid:
+    if target_model.gives_one_probability and not certifier.graph.squashed_by:
         raise InputError("Cannot bound a model that ends in probabilities. Return its logits.")
     return certifier
 

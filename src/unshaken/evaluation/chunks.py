@@ -139,7 +139,7 @@ def _verifier(job: Job, threat: Threat, images: Tensor, labels: Tensor) -> tuple
 def _joined(outcomes: list[ChunkResult], threats: Sequence[Threat]) -> ChunkResult:
     """An image must survive every threat. Its example is that of the first one to break it."""
     joined: ChunkResult = outcomes[0] | {"stages": [], "findings": []}
-    joined["missed_by_pgd"] = 0  # PGD is judged under one threat, and this figure is of all
+    joined["missed_by_pgd"] = max(outcome["missed_by_pgd"] for outcome in outcomes)
     for key in outcomes[0].keys() & {"robust", "certified"}:
         every = torch.stack([outcome[key] for outcome in outcomes])
         joined |= {key: every.all(0), f"{key}_by_threat": every.sum(1)}

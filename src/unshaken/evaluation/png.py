@@ -70,7 +70,8 @@ def save_pngs(
         predictions = target_model.classify(rounded.to(target_model.device))[0].tolist()
         for row, number in enumerate((index + chunk.start).tolist()):
             label = int(result.labels[number])
-            fools = predictions[row] != label
+            answer = predictions[row]
+            fools = answer != label if result.target is None else answer == result.target
             name = f"examples/{number:06}{'' if fools and inside[row] else '-spoilt'}.png"
             (folder / name).write_bytes(encode_png(pictures[row]))
             values = (name, number, label, predictions[row], inside[row], fools)

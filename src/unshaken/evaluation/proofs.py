@@ -28,7 +28,7 @@ class Proofs:
             return
         with verifier.stage("interval bounds"):
             images, labels = verifier.images[rows], self.labels[rows]
-            self.certifier.check(images[:AUDITED], labels[:AUDITED])
+            self.certifier.check(images[:AUDITED])
             lowest = self.certifier.by_intervals(verifier.threat, images, labels)
             proven = rows[lowest > 0][lowest[lowest > 0].argsort()]
             self.certified[proven] = True

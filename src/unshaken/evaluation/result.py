@@ -158,7 +158,12 @@ class Evaluation:
         codes = {each.code for each in self.findings}
         if worst_class is not None and "untested-classes" in codes:
             reasons.append("Some classes were not tested, so the worst one is not known.")
-        if len(self.predictions.unique()) == 1 and "constant-predictions" not in codes:
+        could_differ = self.target is None or len(self.per_class) > 1
+        if (
+            could_differ
+            and len(self.predictions.unique()) == 1
+            and "constant-predictions" not in codes
+        ):
             reasons.append("Every image got the same class, as from a constant classifier.")
         voiding = dict.fromkeys(each.kind.title for each in self.findings if each.kind.voids)
         return reasons + [f"This finding voids the figures: {title}." for title in voiding]

@@ -163,6 +163,10 @@ class Method(Settings):
     def needs_teacher(self) -> bool:
         return any(part.needs_teacher() for part in self.parts().values())
 
+    def certificates(self, eps: float) -> dict[str, Any]:
+        """The options of `evaluate` that give the certificates which it trains for."""
+        return {k: v for part in self.parts().values() for k, v in part.certified_by(eps).items()}
+
     def check_teacher(self, teacher: object) -> None:
         if teacher is None and self.needs_teacher:
             raise InputError(

@@ -79,8 +79,8 @@ class Program(nn.Module):
 
 def in_batches(run: Callable[[Tensor], Any], images: Tensor, least: int, most: int | None) -> Any:
     """Split and pad the images for a model that takes only so many at once."""
-    if least <= len(images) <= (most or len(images)) and len(images) > 1:
-        return run(images)
+    if least <= len(images) <= (most or len(images)):
+        return run(images) if len(images) > 1 else tree_map(partial(_with_batch, 1), run(images))
     outputs = []
     for part in images.split(most or len(images)):
         rows = torch.arange(max(least, len(part)), device=images.device) % len(part)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unshaken import models
+from unshaken.certification.certifier import Certifier
 from unshaken.config import FORMAT, FROM_PYTHON, Config, ResizeOptions, ResolvedConfig
 from unshaken.data import Resize, Source, as_floats, open_data, read_files
 from unshaken.distributed import World
@@ -19,7 +20,7 @@ from unshaken.models.pretrained import looks_trained
 from unshaken.progress import Display
 from unshaken.runs import RunFolder, RunInfo
 from unshaken.runs.folder import run_of, versions
-from unshaken.runtime import Runtime, duplicate, evaluation_mode
+from unshaken.runtime import Runtime, duplicate, evaluation_mode, isolated
 from unshaken.runtime.memory import activation_bytes, host_memory, largest_activation, memory_in_use
 from unshaken.threats import Threat
 from unshaken.training import defaults, fine_tuning
@@ -91,6 +92,9 @@ def make_plan(
     assert spec is not None
     model, example, classes = _checked_model(spec, splits, device)
 
+    if config.certify and not method.certificates(threat.eps):  # refuse it before the long wait
+        with evaluation_mode(model), isolated(0, device):
+            Certifier(model, example)
     for finding in spec.findings:
         display.say(f"! {finding}")
     teacher = open_teacher(
