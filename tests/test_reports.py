@@ -10,11 +10,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from torch import nn
 from toys import patterns, save_folder
 
 import unshaken
 from unshaken import InputError, jobs
 from unshaken.progress import Display
+from unshaken.reports.entries import read_entries
+from unshaken.reports.seeds import grouped
 
 NAMES = ["<img src=x onerror=alert(1)>", "=SUM(A1) $a$", "w" * 90]
 RUNS = ["=a_1 & <i>", "_b $x$"]
@@ -90,3 +93,27 @@ def test_in_a_browser_every_picture_loads_names_show_as_typed_and_nothing_overfl
     used, pictures, loaded, text = json.loads(html.unescape(re.search("<body>(.*)</body>", dom)[1]))
     assert used <= width and pictures == loaded > 20
     assert all(name in text for name in NAMES + RUNS)
+
+
+def test_runs_that_differ_only_in_their_seed_are_averaged(npz):
+    flags = {"data": str(npz), "eps": 0.2, "epochs": 1, "batch_size": 32, "suite": "quick"}
+    changes = {"a0": {}, "a1": {"seed": 1}, "slow": {"seed": 2, "lr": 0.001}, "again": {}}
+    for name, change in changes.items():
+        jobs.train_and_evaluate(None, flags | change | {"out": Path(name)}, Display(False))
+    verdicts = [json.loads(Path(name, "evaluation.json").read_text()) for name in ("a0", "a1")]
+    a, b = (100 * verdict["robust_accuracy"] for verdict in verdicts)
+    mean = f"{(a + b) / 2:.1f}% ± {abs(a - b) / 2**0.5:.1f}"
+    text = unshaken.report(*changes, out="table.md").read_text("utf-8")
+    assert a != b and f"| a{{0,1}} | 2 | {mean} |" in text and "| slow | 1 |" in text
+    with unshaken.report(*changes, out="table.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["Seeds"] for row in rows] == [*"2211"] and rows[1]["Robust, mean"] == mean
+    assert mean in unshaken.report(*changes).read_text("utf-8")
+
+
+def test_networks_from_python_are_averaged_only_if_they_are_alike():
+    for seed, activation in enumerate([nn.ReLU, nn.ReLU, nn.Tanh]):
+        model = nn.Sequential(nn.Flatten(), nn.Linear(192, 16), activation(), nn.Linear(16, 10))
+        unshaken.train(model, patterns(60), eps=0.1, epochs=1, seed=seed, out=f"r{seed}")
+    groups = grouped(read_entries([Path(f"r{seed}") for seed in range(3)]))
+    assert [group.name for group in groups] == ["r{0,1}", "r2"]

@@ -2,13 +2,16 @@
 
 import csv
 import json
+import shutil
 import statistics
 import threading
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import yaml
 from filelock import FileLock
 from toys import patterns
 
@@ -17,6 +20,8 @@ from unshaken import InputError, studies
 from unshaken.config import StudyOptions
 from unshaken.evaluation.masking import masking_curves
 from unshaken.methods.clock import Clock
+from unshaken.reports import charts
+from unshaken.reports.plots import BAND
 from unshaken.studies.format import read_study
 from unshaken.studies.study_plan import StudyPlan
 from unshaken.training.method_choice import method_of
@@ -240,3 +245,113 @@ def test_masking_curves_use_the_first_images_if_asked(npz):
 def test_a_study_with_an_empty_title_is_called_after_its_file():
     Path("mine.yaml").write_text("title:\nsettings: {data: cifar10}")
     assert [*read_study("mine.yaml").tables] == ["mine"]
+
+
+def test_a_dict_is_the_same_study_as_its_file(own):
+    study = yaml.safe_load(OWN) | {"seeds": range(2)}
+    study["settings"]["data"] = Path("toy.npz")
+    from_file, from_dict = own(), unshaken.reproduce(study, out="out", progress=False)
+    assert "0 of 4 training runs" in from_dict.plan and from_dict.cells == from_file.cells
+    assert Path(from_dict.files[0]).name == "Mine.html" and study["title"] == "Mine"
+    numbered = {"title": "../up", "rows": {0.5: None}, "published": {0.5: [1, 2]}}
+    assert (read_study(numbered).name, [*read_study(numbered).tables["../up"].rows]) == (
+        "up",
+        ["0.5"],
+    )
+
+
+def test_captions_give_the_threat_the_suite_and_the_images(own):
+    columns = "  L2: {attack: quick, threats: [l2:0.5], limit: 10}\n  Epochs:"
+    text = OWN.replace("  Epochs:", columns).replace("null, 2", "null, null, 2")
+    Path("own.yaml").write_text(text + "rows: {'': , wide: {eps: 0.2}}", "utf-8")
+    outcome = own(seeds=1)
+    latex = Path(outcome.files[2]).read_text("utf-8")
+    assert "Clean: without an attack, on 40 test images." in latex
+    assert "Robust for fast; clean: under Linf 0.12, suite quick, on 40 test images." in latex
+    assert "Robust for wide, fast; wide, clean: under Linf 0.2, suite quick" in latex
+    assert "L2: under L2 0.5, suite quick, on 10 test images." in latex
+    assert "under Linf 0.12, suite quick, on 40" in Path(outcome.figures[-1]).read_text("utf-8")
+
+
+def test_figures_have_labels_a_legend_and_a_band_and_come_as_files(own):
+    both = "[val_clean_accuracy, val_robust_accuracy]"
+    Path("own.yaml").write_text(OWN.replace("[loss]", both), "utf-8")
+    figures = own().figures
+    kinds = "svg", "pdf", "tex"
+    assert figures == [f"out/own-figures/{n}.{k}" for n in ("1-loss", "2-across") for k in kinds]
+    words = {each.text for each in ElementTree.parse(figures[0]).iter()}
+    assert {"epoch", "accuracy", "fast", "clean", BAND} <= words
+    assert {"validation clean accuracy", "validation robust accuracy"} <= words
+    assert Path(figures[1]).read_bytes().startswith(b"%PDF")
+
+    Path("own.yaml").write_text(OWN.replace("title: Loss", "title: Other"), "utf-8")
+    Path("out/own-figures/mine.svg").write_text("precious")
+    kept = {*own().figures, "out/own-figures/mine.svg"}
+    assert {*map(str, Path("out/own-figures").iterdir())} == kept
+    Path("out/own-figures/1-other.svg").write_text("edited")
+    with pytest.raises(InputError, match=r"1-other\.svg already exists"):
+        own()
+
+
+def test_a_band_is_the_deviation_over_seeds():
+    histories = [[{"epoch": 1, "loss": a}, {"epoch": 2, "loss": b}] for a, b in [(1, 5), (3, 5)]]
+    drawn = charts.line("a", [histories[0], [*histories[1], {"epoch": 3, "loss": 0}]], "loss", 0)
+    assert (drawn.x, drawn.y, drawn.deviations) == ([1, 2], [2, 5], [pytest.approx(2**0.5), 0])
+
+
+@pytest.mark.parametrize(("key", "options"), [("maths: true", {}), ("", {"maths": True})])
+def test_maths_survives_into_latex_when_it_is_asked_for(key, options, own):
+    rows = r"rows: {fast: , '$\lambda_1=4$ & 5%': , '$\ours$ for $5': }"
+    Path("own.yaml").write_text(OWN.replace("grid: {method: [fast, clean]}", f"{rows}\n{key}"))
+    outcome = own(seeds=1, **options)
+    latex = Path(outcome.files[2]).read_text("utf-8")
+    assert r"$\lambda_1=4$ \& 5\% &" in latex and r"$\ours$ for \$5 &" in latex
+    assert "λ" in Path(outcome.figures[0]).read_text("utf-8")
+
+
+@pytest.fixture
+def finished(npz):
+    for seed in range(2):
+        unshaken.train(data=npz, eps=0.05, epochs=2, batch_size=32, seed=seed, out=f"run{seed}")
+    return lambda rows, **keys: unshaken.reproduce(
+        {"rows": rows, "columns": {"Robust": {"attack": "quick"}}, **keys}, out="out"
+    )
+
+
+def test_rows_can_be_finished_runs(finished):
+    def robust(seed, **options):
+        result = unshaken.evaluate(f"run{seed}", suite="quick", seed=seed, **options)
+        return 100 * result.robust_accuracy
+
+    before = {path: path.read_bytes() for path in Path("run0").iterdir()}
+    rows = {"both": ["run0", "run1"], "one": "run1", "l2": {"run": "run0", "threats": "l2:1"}}
+    figures = [{"title": "Loss", "metrics": ["loss"]}]
+    settings = {"data": "toy.npz", "eps": 0.15, "epochs": 1}
+    outcome = finished(rows | {"new": {}}, settings=settings, seeds=[0, 1, 2], figures=figures)
+    both, one, l2, new = outcome.cells
+    assert [cell["seeds"] for cell in outcome.cells] == [2, 1, 1, 3] and outcome.figures
+    assert both["mean"] == pytest.approx((robust(0, eps=0.15) + robust(1, eps=0.15)) / 2)
+    assert one["mean"] == pytest.approx(robust(1, eps=0.15)) and one["mean"] < robust(1)
+    assert (l2["threat"], new["threat"], one["threat"]) == ("L2 1", "Linf 0.15", "Linf 0.15")
+    assert finished({"as trained": "run1"}, title="b").cells[0]["threat"] == "Linf 0.05"
+    assert before == {path: path.read_bytes() for path in Path("run0").iterdir()}
+
+    shutil.rmtree("run1")
+    shutil.copytree("run0", "run1")  # other weights under the same name are measured again
+    again = finished({"one": "run1"}, settings=settings, title="c").cells[0]
+    assert again["mean"] == pytest.approx(robust(0, eps=0.15))
+
+
+def test_a_finished_run_runs_code_only_if_the_row_names_it(finished):
+    Path("net.py").write_text("import toys\ndef build(): return toys.tiny_cnn()")
+    unshaken.train("net.py:build", "toy.npz", eps=0.05, epochs=1, out="own")
+    with pytest.raises(InputError, match="never runs code"):
+        finished({"a": "own"}, settings={"model": "net.py:build"})
+    assert finished({"a": {"run": "own", "model": "net.py:build"}}).cells[0]["mean"] is not None
+    for row, message in [
+        ({"run": "run0", "lr": 1}, "lr does not apply"),
+        (["run0", "./run0"], "listed twice"),
+        ("nowhere", "not a run folder"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            finished({"a": row})

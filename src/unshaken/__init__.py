@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from unshaken.errors import InputError, Interrupted, TrainingError
 
 if TYPE_CHECKING:
-    from unshaken.deployment import attack_pictures, export, predict
+    from unshaken.deployment import attack_pictures, export, predict, robustbench
     from unshaken.evaluation.api import attack, evaluate
     from unshaken.evaluation.masking import masking_curves
     from unshaken.evaluation.result import Evaluation
@@ -49,6 +49,7 @@ __all__ = [
     "report",
     "reproduce",
     "resume",
+    "robustbench",
     "train",
 ]
 
@@ -74,6 +75,7 @@ _HOMES = {
     "report": "reports",
     "reproduce": "studies",
     "resume": "training.api",
+    "robustbench": "deployment",
     "train": "training.api",
 }
 

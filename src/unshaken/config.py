@@ -67,6 +67,8 @@ Threats = Annotated[
     BeforeValidator(lambda given: _threats(given)),
     About("In place of eps and norm, several threats such as linf:8/255.", Role.OF_DATA),
 ]
+First = Annotated[Count | None, About("Take the first this many images, as RobustBench does.")]
+PassSize = Annotated[Count | None, About("Images per pass. Lower it if memory runs out.")]
 Seed = Annotated[settings.Seed, About("The seed of all randomness.")]
 Device = Annotated[
     str,
@@ -299,18 +301,14 @@ class InputOptions(ResizeOptions):
 
 class AttackOptions(InputOptions):
     seed: Seed = 0
-    batch_size: Annotated[Count | None, About("Images per pass. Lower it if memory runs out.")] = (
-        None
-    )
+    batch_size: PassSize = None
 
 
 class EvaluationOptions(AttackOptions):
     limit: Annotated[
         Count | None, About("Sample this many images, in the classes' proportions.")
     ] = None
-    first: Annotated[
-        Count | None, About("Take the first this many images, as RobustBench does.")
-    ] = None
+    first: First = None
     labels: Annotated[
         dict[str | int, int | str] | ClassOrder | None,
         About("The model's class for each of the data's: cat=281,dog=beagle, a file, or an order."),
@@ -341,6 +339,32 @@ class VerdictOptions(Settings):
     corruptions: Annotated[
         bool, About("Also measure accuracy under noise, blur and the like, and the calibration.")
     ] = False
+
+
+class SubmissionOptions(Settings):
+    """What an entry of RobustBench says, beside the figures."""
+
+    name: Annotated[
+        str,
+        Field(pattern=r"^\w[\w.-]{0,99}$"),
+        About("The entry's file name: the first author, the year and the title's first word."),
+    ] = "Model"
+    title: Annotated[str, About("Of the paper.")] = ""
+    authors: Annotated[str, About("Their names, with commas between them.")] = ""
+    link: Annotated[str, About("The paper's address.")] = ""
+    venue: Annotated[str, About("Where and when the paper appeared.")] = ""
+    architecture: Annotated[str | None, About("By default, the network's name.")] = None
+    additional_data: Annotated[
+        bool | None,
+        About("By default, whether the run had extra images, a teacher or pretrained weights."),
+    ] = None
+    dataset: Annotated[
+        Literal["cifar10", "cifar100"] | None,
+        About("cifar10 or cifar100, if the data's name does not say."),
+    ] = None
+    first: First = None
+    batch_size: PassSize = None
+    device: Device = "auto"
 
 
 def _threats(given: Any) -> Any:
@@ -379,4 +403,5 @@ class StudyOptions(Settings):
     seeds: Annotated[Count | None, About("Use only this many of the study's seeds.")] = None
     limit: Annotated[Count | None, About("Attack only this many test images.")] = None
     suite: Annotated[str, About("In place of standard: autoattack, or quick.")] = "standard"
+    maths: Annotated[bool, About("Typeset what names hold between dollar signs.")] = False
     device: Device = "auto"

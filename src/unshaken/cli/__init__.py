@@ -24,6 +24,7 @@ app.command("eval")(evaluation.evaluate)
 app.command()(results.report)
 app.command()(results.reproduce)
 app.command()(deployment.export)
+app.command()(deployment.robustbench)
 app.command()(deployment.predict)
 app.command()(deployment.attack)
 

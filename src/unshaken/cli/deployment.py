@@ -1,4 +1,4 @@
-"""`export`, `predict` and `attack`."""
+"""`export`, `robustbench`, `predict` and `attack`."""
 
 import json
 from dataclasses import asdict
@@ -9,7 +9,13 @@ from typer import Argument, Option
 
 from unshaken.cli import options as o
 from unshaken.cli.options import Text, plain
-from unshaken.config import AttackOptions, InputOptions, ModelOptions, ResizeOptions
+from unshaken.config import (
+    AttackOptions,
+    InputOptions,
+    ModelOptions,
+    ResizeOptions,
+    SubmissionOptions,
+)
 
 Pictures = Annotated[list[Path], Argument(help="Picture files, or folders of them.")]
 
@@ -31,6 +37,24 @@ def export(
     options = o.given(**flags, overwrite=overwrite)
     path = deployment.export(target, out, fingerprints=fingerprints, **options)
     print(json.dumps({"file": str(path)}) if as_json else f"{plain(str(path))} predicts the same.")
+
+
+@o.with_flags(SubmissionOptions, ModelOptions)
+def robustbench(
+    target: o.Target,
+    out: Annotated[Path, Option(help="A new folder.")] = Path("submission"),
+    data: Annotated[Text, Option(help="The test images. Default: the run's.")] = None,
+    eps: Annotated[Text, Option(help="8/255, or 0.5 under l2. Default: the run's.")] = None,
+    norm: o.Norm = None,
+    quiet: o.Quiet = False,
+    **flags: Any,
+) -> None:
+    """Write what a RobustBench submission needs, and print its entry."""
+    from unshaken import deployment
+
+    options = o.given(**flags, eps=eps, norm=norm)
+    entry = deployment.robustbench(target, out, data, progress=not quiet, **options)
+    print(json.dumps(entry, indent=2))
 
 
 @o.with_flags(InputOptions, ModelOptions)

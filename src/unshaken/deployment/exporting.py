@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unshaken import models
-from unshaken.config import FROM_PYTHON, ModelOptions, ResizeOptions
+from unshaken.config import ModelOptions, ResizeOptions
 from unshaken.data import Resize
 from unshaken.deployment.formats import FORMATS
 from unshaken.errors import InputError, TrainingError, choose, first_line
@@ -20,6 +20,7 @@ from unshaken.models.preprocessing import overridden
 from unshaken.progress import Display
 from unshaken.runs import files, is_run
 from unshaken.runs.loaded_model import AnyModel, LoadedModel
+from unshaken.runs.loading import needs_code
 from unshaken.runtime import duplicate, isolated
 from unshaken.runtime.hardware import at_least_two
 from unshaken.runtime.outputs import logits_in
@@ -52,7 +53,7 @@ def export(
         resize = _resize(loaded, stated := ResizeOptions(**ResizeOptions.take(settings)))
         shape = (resize.channels or 3, *resize.sides)
         network = duplicate(loaded.spec.as_saved(shape)).to("cpu", torch.float32).eval()
-        images = _test_images(shape)
+        images = probe_images(shape)
         preprocessing = loaded.preprocessing_with(models.count_classes(network, images[:2]))
         known = preprocessing.knows_resizing and preprocessing.resize is not None
         known |= bool(stated.resize or stated.crop)
@@ -61,7 +62,7 @@ def export(
         metadata = Metadata(preprocessing=preprocessing, provenance=provenance, **_names(loaded))
         try:
             content, run = write(network, torch.zeros(2, *shape), metadata)
-            _compare(network, run, images)
+            compare(network, run, images)
         except (InputError, TrainingError):
             raise
         except Exception as error:  # each exporter has errors of its own
@@ -102,16 +103,18 @@ def _resize(loaded: LoadedModel, stated: ResizeOptions) -> Resize:
     return resize if resize.channels else resize.but(channels=loaded.spec.channels or 3)
 
 
+def public_name(loaded: LoadedModel) -> str | None:
+    """Return the network's name, unless it reveals a local path."""
+    name = loaded.run.config().model if loaded.run else loaded.spec.name
+    return name if name and not needs_code(name) and ":/" not in name else None
+
+
 def _names(loaded: LoadedModel) -> dict[str, str | None]:
-    """Return the model's name and activation, omitting a name that reveals a local path."""
-    config = loaded.run and loaded.run.config()
-    name = config.model if config else loaded.spec.name
-    public = name and name != FROM_PYTHON and not models.runs_code(name) and ":/" not in name
-    activation = config.activation if config else loaded.spec.usual_activation
-    return {"model": name if public else None, "activation": activation}
+    activation = loaded.run.config().activation if loaded.run else loaded.spec.usual_activation
+    return {"model": public_name(loaded), "activation": activation}
 
 
-def _test_images(shape: tuple[int, ...]) -> Tensor:
+def probe_images(shape: tuple[int, ...]) -> Tensor:
     """Make random images that range from smooth to grainy."""
     grains = [2 + 3 * step**2 // 4 for step in range(sum(CHECKED_BATCH_SIZES))]
     images = (torch.rand(1, shape[0], grain, grain) for grain in grains)
@@ -119,7 +122,7 @@ def _test_images(shape: tuple[int, ...]) -> Tensor:
 
 
 @torch.no_grad()
-def _compare(model: nn.Module, run: Callable[[Tensor], Tensor], images: Tensor) -> None:
+def compare(model: nn.Module, run: Callable[[Tensor], Tensor], images: Tensor) -> None:
     for batch in images.split(CHECKED_BATCH_SIZES):
         doubled = at_least_two(batch)
         expected = logits_in(model(doubled.clone())).reshape(len(doubled), -1)[: len(batch)]

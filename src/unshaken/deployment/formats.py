@@ -28,9 +28,9 @@ def as_onnx(model: nn.Module, example: Tensor, metadata: Metadata) -> Exported:
         require(package, "onnx")
     import onnxruntime
 
-    with _quietly():
+    with quietly():
         program = torch.onnx.export(
-            _traced(model, example),
+            traced(model, example),
             dynamic_shapes=({0: "batch"},),
             input_names=["images"],
             output_names=["logits"],
@@ -47,8 +47,8 @@ def as_onnx(model: nn.Module, example: Tensor, metadata: Metadata) -> Exported:
 
 def as_program(model: nn.Module, example: Tensor, metadata: Metadata) -> Exported:
     file = io.BytesIO()
-    with _quietly():
-        torch.export.save(_traced(model, example), file, extra_files=metadata.as_text())
+    with quietly():
+        torch.export.save(traced(model, example), file, extra_files=metadata.as_text())
         return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
@@ -83,7 +83,7 @@ class _Plain(nn.Module):
         return logits_in(self.model(images.clone()))  # it may change its input in place
 
 
-def _traced(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
+def traced(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
     any_count = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(_Plain(model), (example,), dynamic_shapes=any_count)
     for module in program.graph_module.modules():
@@ -93,7 +93,7 @@ def _traced(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Silence the exporters, whose many warnings concern only their own developers."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)

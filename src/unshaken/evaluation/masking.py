@@ -29,6 +29,8 @@ class MaskingCurves:
     pgd_accuracy: list[tuple[float, float]]
     """(eps, accuracy under PGD), up to a budget that erases the image. It should reach zero."""
     findings: list[Finding]
+    count: int
+    """The number of images."""
 
     def __str__(self) -> str:
         rows = zip(self.fgsm_loss, self.pgd_accuracy, strict=False)
@@ -80,4 +82,4 @@ def masking_curves(
             finding("sign-of-masking", "some images survive PGD at a budget that erases them.")
         )
     curves = ([(size, total / count) for size, total in sums.items()] for sums in (loss, accuracy))
-    return MaskingCurves(next(curves), next(curves), findings)
+    return MaskingCurves(next(curves), next(curves), findings, count)

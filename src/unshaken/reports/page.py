@@ -1,11 +1,12 @@
 """The entry point `report`, which writes a page about one or more runs or evaluations."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 from unshaken.errors import InputError, choose
-from unshaken.reports import charts, html
+from unshaken.reports import charts, html, seeds
 from unshaken.reports.entries import Entry, read_entries
 from unshaken.reports.tables import Table
 from unshaken.runs import files
@@ -23,7 +24,8 @@ def report(
     """Write a report on a run or an evaluation, or compare several, and return the file's path.
 
     By default, `out` is report.html inside a single folder, or compare.html for several. If it ends
-    in .md, .tex or .csv, only the table of verdicts is written.
+    in .md, .tex or .csv, only the verdicts are written. Runs that differ only in their seed are
+    averaged too.
     """
     folders = [Path(each).expanduser() for each in (folder, *others)]
     if len(folders) > MOST_ENTRIES:
@@ -35,29 +37,41 @@ def report(
     if path.exists() and not (overwrite or path == folders[0] / REPORT or html.is_ours(path)):
         raise InputError(f"{path} already exists. Choose another name, or add --overwrite.")
     entries = read_entries(folders)
-    table = _verdicts(entries)
+    groups, table = seeds.grouped(entries), _verdicts(entries)
+    repeated = any(len(group.entries) > 1 and group.entries[0].verdict for group in groups)
+    tables = [replace(seeds.means(groups), notes=[seeds.NOTE, *_differences(entries)])] * repeated
+    tables.append(table)
     path.parent.mkdir(parents=True, exist_ok=True)
     if kind == ".csv":
-        rows = zip(table.rows, entries, strict=True)
-        cells = [
-            dict(zip(table.headings, row, strict=True), Findings=" ".join(e.findings))
-            for row, e in rows
-        ]
+        cells = [*_records(table, entries, groups if repeated else ())]
         files.write_csv(path, cells, cells[0])
     elif kind == ".html":
-        files.write(path, _page(entries, table))
+        files.write(path, _page(entries, groups, tables))
     else:
-        files.write(path, table.as_markdown() if kind == ".md" else table.as_latex())
+        written = Table.as_markdown if kind == ".md" else Table.as_latex
+        files.write(path, "\n".join(map(written, tables)))
     return path
 
 
-def _page(entries: Sequence[Entry], verdicts: Table) -> str:
+def _records(
+    verdicts: Table, entries: Sequence[Entry], groups: Sequence[seeds.Group]
+) -> Iterator[dict[str, object]]:
+    for row, entry in zip(verdicts.rows, entries, strict=True):
+        record: dict[str, object] = dict(zip(verdicts.headings, row, strict=True))
+        record["Findings"] = " ".join(entry.findings)
+        for group in (each for each in groups if any(e is entry for e in each.entries)):
+            record["Seeds"] = len(group.entries)
+            record |= {f"{name}, mean": group.mean(key) for name, key in seeds.FIGURES.items()}
+        yield record
+
+
+def _page(entries: Sequence[Entry], groups: Sequence[seeds.Group], tables: Sequence[Table]) -> str:
     return html.render(
         "report",
         entries=entries,
-        verdicts=verdicts,
+        tables=tables,
         verdict_charts=list(charts.verdict_charts(entries)),
-        training_charts=list(charts.training_charts(entries)),
+        training_charts=list(charts.training_charts(groups)),
         best_and_last=_best_and_last(entries),
     )
 

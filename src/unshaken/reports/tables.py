@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 LATEX = {
     **{sign: "\\" + sign for sign in "&%$#_{}"},
@@ -10,6 +11,7 @@ LATEX = {
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
     **{"±": r"$\pm$", "λ": r"$\lambda$", "×": r"$\times$", "–": "--"},
 }
+FORMULA = re.compile(r"(\$[^$]+\$)")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Table:
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = field(default_factory=list)
+    maths: bool = False
+    """In LaTeX, leave what stands between dollar signs as it is."""
 
     def as_markdown(self) -> str:
         rows = [self.headings, ["---"] * len(self.headings), *self.rows]
@@ -28,10 +32,9 @@ class Table:
         return "\n\n".join([*parts, *map(markdown_text, self.notes)]) + "\n"
 
     def as_latex(self) -> str:
-        head, *body = (
-            " & ".join(map(latex_text, row)) + r" \\" for row in (self.headings, *self.rows)
-        )
-        caption = latex_text(" ".join([f"{self.title}.", *self.notes]))
+        text = partial(latex_text, maths=self.maths)
+        head, *body = (" & ".join(map(text, row)) + r" \\" for row in (self.headings, *self.rows))
+        caption = " ".join(map(text, [f"{self.title}.", *self.notes]))
         lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
         lines += [rf"\begin{{tabular}}{{l{'r' * (len(self.headings) - 1)}}}", r"\hline", head]
         return "\n".join(
@@ -43,8 +46,10 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", one_line(text))
 
 
-def latex_text(text: str) -> str:
-    return "".join(LATEX.get(letter, letter) for letter in one_line(text))
+def latex_text(text: str, maths: bool = False) -> str:
+    parts = FORMULA.split(one_line(text)) if maths else [one_line(text)]
+    escapes = str.maketrans(LATEX)
+    return "".join(part if at % 2 else part.translate(escapes) for at, part in enumerate(parts))
 
 
 def one_line(text: str) -> str:

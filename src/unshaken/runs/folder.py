@@ -54,6 +54,8 @@ class RunInfo(Settings):
     """This config rebuilds a Hugging Face network offline."""
     method: str | None = None
     """Reports use this name for the method, if it differs from the one in the config."""
+    structure: str | None = None
+    """This hash of the printed network tells which runs differ only in their seed."""
     bgr: bool = False
     """The network takes its channels reversed."""
     best_epoch: int | None = None

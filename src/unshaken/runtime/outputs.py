@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ def logits_in(output: object) -> Tensor:
             f"The model returns a {type(output).__name__} without scores. It must return its "
             "logits: a tensor with one row per image."
         )
-    if len({table.shape for table in tables.values()}) > 1:
+    if any(a.shape != b.shape for a, b in pairwise(tables.values())):
         shapes = (f"{key} with {table[0].numel()} columns" for key, table in tables.items())
         raise InputError(
             f"The model returns {listing(shapes)}, and any may be its logits. Name the right one "

@@ -1,6 +1,6 @@
 """The entry point `reproduce`, which plans a study, runs it and writes its tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -37,6 +37,8 @@ class Outcome:
     """The rows of the CSV file."""
     markdown: str = ""
     files: list[str] = field(default_factory=list)
+    figures: list[str] = field(default_factory=list)
+    """Each figure as SVG and PDF, and its caption in LaTeX."""
     failures: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -48,7 +50,7 @@ class Outcome:
 
 @with_keywords(StudyOptions)
 def reproduce(
-    study: str | PathLike[str],
+    study: str | PathLike[str] | Mapping[str, Any],
     *,
     out: str | PathLike[str] = "runs/studies",
     dry_run: bool = False,
@@ -57,8 +59,9 @@ def reproduce(
 ) -> Outcome:
     """Fill in a study's tables, and write them to `out` as HTML, Markdown, CSV and LaTeX.
 
-    Finished work in `out` is reused, and interrupted work is continued. A cell that fails is marked
-    and the rest go on. `data` maps the study's data names, or "*" for all, to other data.
+    `study` is a bundled study's name, a YAML file, or a dict of the same keys. Finished work in
+    `out` is reused, and interrupted work is continued. A cell that fails is marked and the rest go
+    on. `data` maps the study's data names, or "*" for all, to other data.
     """
     options = StudyOptions(**StudyOptions.take(settings))
     study_plan = StudyPlan(read_study(study), options)
@@ -103,7 +106,8 @@ def _describe_plan(study_plan: StudyPlan, runner: StudyRunner, world: World) -> 
             lines += [
                 f"    {key}: {'; '.join(dict.fromkeys(str(getattr(c, key)) for c in configs))}"
             ]
-        lines += [f"    seeds: {len(next(iter(columns.values())))}"]
+        seeds = {len(jobs) for row in table_plan.cells.values() for jobs in row.values()}
+        lines += [f"    seeds: {' or '.join(map(str, sorted(seeds)))}"]
     lines += [scaling.description(study_plan.options.scale)] if study_plan.options.scale < 1 else []
     lines += [
         f"To do: {len(runs)} of {len(study_plan.trainings)} training runs, and {len(jobs)} of "
@@ -123,7 +127,7 @@ def _check_free(outputs: Outputs) -> None:
 
 def _write(
     study_plan: StudyPlan, runner: StudyRunner, outputs: Outputs, charts: bool
-) -> tuple[list[dict[str, Any]], str, list[str]]:
+) -> tuple[list[dict[str, Any]], str, list[str], list[str]]:
     outputs.stem.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(outputs.stem.parent / files.LOCK):
         results = [Results(table_plan, study_plan, runner) for table_plan in study_plan.tables]
@@ -140,5 +144,6 @@ def _write(
         }
         records = [record for each in results for record in each.records()]
         texts[".csv"] = files.csv_text(records, records[0])
-        outputs.write(texts)
-    return records, texts[".md"], [*map(str, outputs.paths.values())]
+        drawn = [chart for _, of_table in sections for chart in of_table]
+        figures = outputs.write(texts, drawn if charts else None)
+    return records, texts[".md"], [*map(str, outputs.paths.values())], [*map(str, figures)]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import product
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -34,6 +34,12 @@ METRICS = (
 
 Keys = Annotated[dict[str, Any], BeforeValidator(lambda keys: {} if keys is None else keys)]
 """Config keys, plus `like`, which names the papers' recipes to start from."""
+Row = Annotated[
+    Keys, BeforeValidator(lambda row: {"run": row} if type(row) in (str, list) else row)
+]
+"""Config keys, or the folders of runs that have finished."""
+OF_THE_TEST = ("data", "eps", "norm", "threats")
+"""The only settings of a table that apply to its finished runs."""
 
 
 class Published(Settings):
@@ -117,19 +123,22 @@ class Figure(Settings):
 
     title: str
     metrics: tuple[str, ...] = ()
-    """Columns of metrics.csv over the epochs: a line per row, solid for the first of them."""
+    """Columns of metrics.csv over the epochs: a colour per row, and a line style per metric."""
     loss_ranges: Literal["share", "probability"] | None = None
     """A chart per row, with a line per range of the training loss."""
     columns: tuple[str, ...] = ()
     """Columns of the table itself, each drawn as a line across the rows."""
     rows: tuple[str, ...] | None = None
+    x_label: str | None = None
+    """For `columns`: what the rows vary."""
+    y_label: str | None = None
 
 
 class Grid(Settings):
     """One table of a study. Each row is a config, whose `measure` key overrides every column."""
 
     settings: Keys = Field(default_factory=dict)
-    rows: dict[str, Keys] = Field(default_factory=dict)
+    rows: dict[str, Row] = Field(default_factory=dict)
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     """Each row is repeated for every combination of these values."""
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0,)
@@ -144,6 +153,11 @@ class Grid(Settings):
 
     def each_row(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for name, keys in (self.rows or {"": {}}).items():
+            if "run" in keys:
+                shared = with_recipes(self.settings)
+                kept = OF_THE_TEST[:1] if keys.keys() & OF_THE_TEST[1:] else OF_THE_TEST
+                yield name, {key: shared[key] for key in kept if key in shared} | keys
+                continue
             for values in product(*self.grid.values()):
                 varied = dict(zip(self.grid, values, strict=True))
                 words = (
@@ -185,6 +199,7 @@ class Study(Settings):
     name: str
     title: str
     tables: dict[str, Grid]
+    maths: bool = False
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -207,13 +222,17 @@ def with_recipes(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged(*recipes, keys)
 
 
-def read_study(name: str | PathLike[str]) -> Study:
-    """Read a bundled study by name, or a file. Keys outside `tables` apply to every table."""
-    path = _bundled_studies().get(str(name)) or Path(name).expanduser()
-    if not path.suffix and not path.is_file():
-        raise unknown("study", str(name), [*_bundled_studies(), "FILE.yaml"])
-    shared = read_yaml(path, names_under=NAMES_UNDER)
-    title = str(shared.pop("title", None) or path.stem)
+def read_study(given: str | PathLike[str] | Mapping[str, Any]) -> Study:
+    """Read a bundled study, a file or a mapping. Keys outside `tables` apply to every table."""
+    if isinstance(given, Mapping):
+        shared = _plain(given)
+        name = origin = re.sub(r"\W+", "-", shared.get("title") or "").strip("-")[:60] or "study"
+    else:
+        path = _bundled_studies().get(str(given)) or Path(given).expanduser()
+        if not path.suffix and not path.is_file():
+            raise unknown("study", str(given), [*_bundled_studies(), "FILE.yaml"])
+        shared, name, origin = read_yaml(path, names_under=NAMES_UNDER), path.stem, path.name
+    title, maths = str(shared.pop("title", None) or name), shared.pop("maths", False)
     try:
         tables, grids = shared.pop("tables", None) or {title: {}}, {}
         if not isinstance(tables, dict) or not all(
@@ -225,9 +244,23 @@ def read_study(name: str | PathLike[str]) -> Study:
             grid = Grid(**shared | {str(key): value for key, value in own.items()})
             grids[str(heading)] = grid.but(settings=merged(common.settings, grid.settings))
             grids[str(heading)].check()
+        return Study(name=name, title=title, tables=grids, maths=maths)
     except InputError as error:
-        raise InputError(f"{path.name}: {error}") from None
-    return Study(name=path.stem, title=title, tables=grids)
+        raise InputError(f"{origin}: {error}") from None
+
+
+def _plain(value: Any, are_names: bool = False) -> Any:
+    """Copy a study that was written in Python into the values that its file would hold."""
+    if isinstance(value, Mapping):
+        return {
+            str(key) if are_names else key: _plain(each, key in NAMES_UNDER and not are_names)
+            for key, each in value.items()
+        }
+    if isinstance(value, list | tuple | range):
+        return [_plain(each, are_names) for each in value]
+    if isinstance(value, PathLike):
+        return fspath(value)
+    return str(value) if are_names and value is not None else value
 
 
 def summaries() -> dict[str, str]:

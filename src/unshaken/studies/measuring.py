@@ -13,6 +13,7 @@ from unshaken.distributed import World
 from unshaken.errors import InputError, choose
 from unshaken.evaluation.api import evaluate
 from unshaken.evaluation.masking import masking_curves
+from unshaken.evaluation.result import threat_of
 from unshaken.findings import to_stored
 from unshaken.runs import RunFolder, files, load
 from unshaken.runs.loaded_model import LoadedModel
@@ -20,14 +21,14 @@ from unshaken.studies.format import Measure
 from unshaken.studies.study_plan import MeasurementJob, TrainingJob
 
 MeasurementResult = dict[str, Any]
-"""Holds a `value`, and may hold the number of `images`, `findings` and `curves`."""
+"""A `value`, and perhaps the `threat`, `suite`, number of `images`, `findings` and `curves`."""
 
 
 def run_measurement(
     job: MeasurementJob, runs: Path, scratch: Path, world: World, progress: bool
 ) -> MeasurementResult:
     """Measure one cell for one seed. An attack keeps its chunks in `scratch`, so it can resume."""
-    measure, config, run = job.measure, job.run.config, RunFolder(runs / job.run.key)
+    measure, config, run = job.measure, job.run.config, RunFolder(job.run.folder(runs))
     if measure.metric:
         return {"value": _metric(measure.metric, run.history())}
     weights = None
@@ -37,6 +38,11 @@ def run_measurement(
     options = {"network": _own_code(job.run), "which": measure.which, "live": measure.live}
     loaded = LoadedModel(run.path, ModelOptions(weights=weights, **options), config.data)
     shared: dict[str, Any] = {"limit": measure.limit, "seed": config.seed, "device": config.device}
+    if job.run.finished and not config.test:  # its own test images would be held out of the data
+        shared["data"] = config.data
+    threats = measure.threats or config.threats
+    if job.run.finished and (measure.masking or not threats):
+        shared |= {"eps": config.eps, "norm": config.norm}
     if not measure.balanced:
         shared |= {"limit": None, "first": measure.limit}
     if measure.masking:
@@ -47,17 +53,24 @@ def run_measurement(
             "value": curves.pgd_accuracy[-1][1],
             **to_stored(curves.findings),
             "curves": asdict(curves),
+            "suite": f"FGSM and PGD-{measure.masking}",
+            "threat": f"{config.norm.capitalize()} at growing budgets",
+            "images": curves.count,
         }
     if measure.attack:
         source: nn.Module | None = None
         if job.source:
             source = load(runs / job.source.key, model=_own_code(job.source))
         shared |= {"suite": measure.suite(source), "out": scratch / "evaluation"}
-        shared |= {"threats": measure.threats, "certify": measure.certify}
+        shared |= {"threats": threats, "certify": measure.certify}
     else:
         shared["eps"] = 0
     result = evaluate(loaded, **shared, batch_size=config.micro_batch_size, progress=progress)
-    figures = {"value": result.robust_accuracy, "certified": result.certified_accuracy}
+    figures: MeasurementResult = {
+        "value": result.robust_accuracy,
+        "certified": result.certified_accuracy,
+    }
+    figures |= {"threat": threat_of(vars(result)), "suite": result.suite} if measure.attack else {}
     return figures | {"images": result.count, **to_stored(result.findings)}
 
 

@@ -35,7 +35,7 @@ class StudyRunner:
         """Error messages by job key. The next call tries these jobs again."""
 
     def is_trained(self, run: TrainingJob) -> bool:
-        return is_run(self.runs / run.key) and RunFolder(self.runs / run.key).info().finished
+        return is_run(folder := run.folder(self.runs)) and RunFolder(folder).info().finished
 
     def result(self, job: MeasurementJob) -> MeasurementResult | None:
         path = self.results / f"{job.key}.json"

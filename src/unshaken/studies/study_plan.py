@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ from unshaken.models.weights import file_and_key
 from unshaken.runs import RunFolder, is_run
 from unshaken.runtime import isolated
 from unshaken.settings import Role
-from unshaken.studies.format import Grid, Measure, Study, merged, with_recipes
+from unshaken.studies.finished import finished_runs
+from unshaken.studies.format import OF_THE_TEST, Grid, Measure, Study, merged, with_recipes
 from unshaken.studies.scaling import scaled_config, scaled_measure
 from unshaken.training.method_choice import method_of, short_name
 from unshaken.user_code.sources import file_digest
@@ -35,11 +37,15 @@ from unshaken.user_code.sources import file_digest
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """One training run. `key` is the name of its folder."""
+    """One training run. `key` is the name of its folder, unless it was `finished` elsewhere."""
 
     key: str
     config: Config
     extent: Extent
+    finished: Path | None = None
+
+    def folder(self, runs: Path) -> Path:
+        return self.finished or runs / self.key
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class TablePlan:
     def measurements(self) -> Iterator[MeasurementJob]:
         """Yield the jobs seed by seed, so that a study that stops early fills every cell."""
         cells = [cell for row in self.cells.values() for cell in row.values()]
-        return (each for of_one_seed in zip(*cells, strict=True) for each in of_one_seed)
+        return (each for of_one_seed in zip_longest(*cells) for each in of_one_seed if each)
 
 
 class StudyPlan:
@@ -72,6 +78,7 @@ class StudyPlan:
 
     def __init__(self, study: Study, options: StudyOptions) -> None:
         self.study, self.options = study, options
+        self.maths = study.maths or options.maths
         choose("suite", options.suite, suites.SUITES)
         suites.entries(options.suite)
         self._inspect_data, self.replaced = cache(_inspect_data), dict[str, str]()
@@ -92,7 +99,7 @@ class StudyPlan:
         every = (each for table_plan in self.tables for each in table_plan.measurements())
         self.measurements = list({each.key: each for each in every}.values())
         needed = (run for each in self.measurements for run in (each.source, each.run) if run)
-        self.trainings = list({run.key: run for run in needed}.values())
+        self.trainings = list({run.key: run for run in needed if not run.finished}.values())
 
     def _wanted(self, names: Sequence[str]) -> list[str]:
         only = {name.casefold() for name in self.options.only}
@@ -104,29 +111,32 @@ class StudyPlan:
         for row, keys in grid.each_row():
             if row in self._rows:
                 try:
+                    runs = self._runs(keys, grid.seeds)[: self.options.seeds]
                     cells[row] = {
-                        name: [
-                            self._measurement(keys, measure, seed)
-                            for seed in grid.seeds[: self.options.seeds]
-                        ]
+                        name: [self._measurement(keys, measure, run) for run in runs]
                         for name, measure in columns.items()
                     }
                 except InputError as error:
                     raise InputError(f"{self.study.name}, row {row}: {error}") from None
         return TablePlan(title, grid, cells)
 
-    def _measurement(self, row: Mapping[str, Any], measure: Measure, seed: int) -> MeasurementJob:
-        keys, options = dict(row), self.options
-        changes = keys.pop("measure", None) or {}
-        if not isinstance(changes, Mapping) or "seed" in keys:
+    def _runs(self, row: Mapping[str, Any], seeds: Sequence[int]) -> list[TrainingJob]:
+        if not isinstance(row.get("measure") or {}, Mapping) or "seed" in row:
             raise InputError("measure must be a mapping, and seeds go under the study's `seeds`.")
+        keys = {key: value for key, value in row.items() if key != "measure"}
+        if "run" in keys:
+            return [self._finished(*each) for each in finished_runs(keys)]
+        return [self._training(keys, seed) for seed in seeds[: self.options.seeds]]
+
+    def _measurement(
+        self, row: Mapping[str, Any], measure: Measure, run: TrainingJob
+    ) -> MeasurementJob:
+        changes, options, source = row.get("measure") or {}, self.options, None
         measure = Measure(**merged(dict(measure), {} if measure.metric else changes))
-        run, source = self._training(keys, seed), None
         if measure.source is not None:  # from scratch, with none of the row's own method
-            kept: dict[str, Any] = {
-                key: keys[key] for key in Config.about(Role.OF_DATA) if key in keys
-            }
-            source = self._training(with_recipes(kept, measure.source), seed)
+            keys = run.config.model_dump(exclude_defaults=True) if run.finished else row
+            kept = {key: keys[key] for key in Config.about(Role.OF_DATA) if key in keys}
+            source = self._training(with_recipes(kept, measure.source), run.config.seed)
         measure = scaled_measure(measure, run.extent, options.scale)
         if options.limit and (measure.attack or measure.masking):
             measure = measure.but(limit=min(options.limit, measure.limit or options.limit))
@@ -137,12 +147,24 @@ class StudyPlan:
             f"{run.key}-{_hash(identity, source and source.key)}", run, measure, source
         )
 
-    def _training(self, keys: Mapping[str, Any], seed: int) -> TrainingJob:
-        config = Config(**{"device": self.options.device, **keys, "seed": seed})
-        named, replaced = config.data, self.options.data
-        data = replaced.get(named, replaced.get("*", named))
+    def _replacement(self, named: str) -> str:
+        data = self.options.data.get(named, self.options.data.get("*", named))
         if data != named:
             self.replaced[named] = data
+        return data
+
+    def _finished(self, run: RunFolder, config: Config) -> TrainingJob:
+        config = config.but(data=self._replacement(config.data), device=self.options.device)
+        extent, fingerprint = self._inspect_data(config.data)
+        weights = [file_digest(run.weights(which)) for which in ("best", "last")]
+        tested = config.model_dump(include={*OF_THE_TEST} - {"data"})
+        code = self._file_hash(config.model, nn.Module) if runs_code(str(config.model)) else None
+        digest = _hash(__version__, tested, fingerprint, weights, code, run.history())
+        return TrainingJob(f"finished-{digest}", config, extent, run.path)
+
+    def _training(self, keys: Mapping[str, Any], seed: int) -> TrainingJob:
+        config = Config(**{"device": self.options.device, **keys, "seed": seed})
+        data = self._replacement(named := config.data)
         extent, fingerprint = self._inspect_data(data)
         has_threat = config.eps is not None or bool(config.threats)
         if not has_threat and named in NAMED_DATA:

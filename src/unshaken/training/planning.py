@@ -1,5 +1,6 @@
 """Check a request and settle every default, before any training."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -120,6 +121,7 @@ def make_plan(
         bgr=spec.scaling.bgr,
         blueprint=stored.blueprint if stored else spec.card.blueprint if spec.from_hub else None,
         method=display_name(method),
+        structure=hashlib.sha256(str(model).encode()).hexdigest(),
     )
     runtime = Runtime.tuned(model, example, config.precision)
     runtime = replace(runtime, micro_batch_size=config.micro_batch_size)
