@@ -1,6 +1,8 @@
 """Each image's radius beside that of adv-lib's FMN, and a curve's cost beside one budget's.
 
 The cases are verdict.py's. FMN takes 1,000 steps, and under Linf the better of two step sizes.
+One of adv-lib's dependencies builds only with an older setuptools, so the bench extra leaves it
+out. Install it with PIP_CONSTRAINT naming a file that holds `setuptools<80`.
 """
 
 import math

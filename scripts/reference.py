@@ -12,7 +12,14 @@ import typer
 
 import unshaken
 from unshaken import attacks, cli, parts
-from unshaken.config import Config, EvaluationOptions, ModelOptions, StudyOptions, VerdictOptions
+from unshaken.config import (
+    Config,
+    EvaluationOptions,
+    ModelOptions,
+    StudyOptions,
+    SubmissionOptions,
+    VerdictOptions,
+)
 from unshaken.settings import Role, Settings
 
 PAGE = Path(__file__).parent.parent / "docs/reference.md"
@@ -25,6 +32,7 @@ SETTINGS = {
     "Evaluation options": (EvaluationOptions, "`evaluate` and `masking_curves`"),
     "Verdict options": (VerdictOptions, "`evaluate`"),
     "Study options": (StudyOptions, "`reproduce`"),
+    "Submission options": (SubmissionOptions, "`robustbench`"),
 }
 METHODS = {  # the others serve the package itself
     "Evaluation": ("unmet", "to_dict"),

@@ -304,7 +304,7 @@ def test_judging_a_run_on_its_training_images_is_named():
         ({"model": tiny_cnn(classes=9)}, "past the last class"),
         ({"model": "resnet18"}, "untrained network"),
         ({"model": "runs/typo"}, "not a run folder"),
-        ({"model": Around(tiny_cnn(), after=lambda z: (z, z))}, "returns a tuple"),
+        ({"model": Around(tiny_cnn(), after=lambda z: (z.argmax(1),))}, "tuple without scores"),
         ({"model": Around(tiny_cnn(), after=lambda z: z * torch.nan)}, "output is NaN"),
     ],
 )

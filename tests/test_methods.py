@@ -101,7 +101,8 @@ def fashion():
 @pytest.mark.parametrize("name", UNDER_LINF)
 def test_five_epochs_on_1500_images_learn(name, fashion):
     train = partial(unshaken.train, "small-cnn", fashion, eps=0.05, epochs=5, progress=False)
-    run = train(method=name, teacher=teacher_for(name) and train().model)
+    steps = {"batch_size": 16} if name == "ibp" else {}  # bounds need some hundreds of steps
+    run = train(method=name, teacher=teacher_for(name) and train().model, **steps)
     best = run.history[run.best_epoch - 1]
     assert best["val_clean_accuracy"] > 0.55
     assert best["val_robust_accuracy"] > (0.2 if name == "clean" else 0.45)

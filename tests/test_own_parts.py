@@ -228,7 +228,9 @@ def test_a_method_in_a_file_serves_flags_configs_and_studies(idea, command, npz)
     assert json.loads(again)["margin"] == verdict["margin"]
 
     Path("s.yaml").write_text(
-        "settings: {data: toy.npz, eps: 0.05, epochs: 1}\ncolumns: {Loss: {metric: loss}}\nrows:\n"
+        # Only the preset would be folded, which rounds differently.
+        "settings: {data: toy.npz, eps: 0.05, epochs: 1, accelerate: never}\n"
+        "columns: {Loss: {metric: loss}}\nrows:\n"
         "  Centres: {method: 'idea.py:centres'}\n"
         "  Off: {method: 'idea.py:centres', parts: {loss: {1: {weight: 0}}}}\n"
         "  Preset: {method: fast}\n"

@@ -68,3 +68,13 @@ def test_radii_agree_with_the_verdict_on_a_rough_model(reference_case):
     case = reference_case("mnist-single-step")
     radius = evaluate(case, 50, eps=0.5, radius=True).radius
     assert (radius > case.eps).sum() <= evaluate(case, 50).robust.sum() + 3
+
+
+def test_under_l1_a_few_pixels_break_images_that_steps_hardly_move(reference_case):
+    """The reference package's APGD breaks each of these. A descent leaves margins of up to 5."""
+    case, hard = reference_case("cifar10-resnet20"), [19, 22, 37, 68, 71, 81]
+    data = case.images[hard], case.labels[hard]
+    assert unshaken.evaluate(case.model, data, eps=6, norm="l1", suite="quick").robust.all()
+    result = unshaken.evaluate(case.model, data, eps=6, norm="l1")
+    assert not result.robust.any()
+    assert (result.adversarial - data[0]).abs().sum((1, 2, 3)).max() <= 6 + 1e-4

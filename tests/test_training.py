@@ -254,7 +254,7 @@ def test_a_model_with_one_logit_trains():
         ({"eps": 8}, 'write "8/255"'),
         ({"eps": 128, "norm": "l2"}, 'write "128/255"'),
         ({"eps": None}, "eps must be given"),
-        ({"norm": "l1"}, "Unknown norm"),
+        ({"norm": "l3"}, "Unknown norm"),
         ({"method": "nuatwa"}, "Did you mean 'nuat-wa'"),
         ({"model": "resnet-18"}, "Did you mean 'resnet18'"),
         ({"model": tiny_cnn(classes=9)}, "Label 9 .* past the last class"),

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from unshaken.attacks.gradient import Rule
 from unshaken.threats import Region, per_image, unit_length
+
+STEP_NOISE = 0.4
 
 
 def cosine_sizes(first: float, steps: int) -> list[float]:
@@ -21,6 +24,26 @@ def heavy_ball(region: Region, sizes: Sequence[float], momentum: float) -> Rule:
     def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
         velocity.mul_(momentum).add_(unit_length(gradient))
         return region.stretch(region.moved(points, velocity, sizes[step]))
+
+    return rule
+
+
+def narrowing(
+    region: Region, sizes: Sequence[float], momentum: float, budgets: Sequence[float]
+) -> Rule:
+    """Like `heavy_ball`, but the first steps are noisy, and end within these multiples of eps.
+
+    Where a change must choose among pixels, this lets it try more of them than it can keep.
+    """
+    velocity, threat = torch.zeros_like(region.centre), region.threat
+
+    def rule(points: Tensor, _: Tensor, gradient: Tensor, step: int) -> Tensor:
+        velocity.mul_(momentum).add_(unit_length(gradient))
+        if step >= len(budgets):
+            return region.step(points, velocity, sizes[step])
+        noise = STEP_NOISE * (1 - step / len(budgets)) * torch.randn_like(velocity)
+        wider = replace(threat, eps=threat.eps * budgets[step]).around(region.centre)
+        return wider.project(region.moved(points, velocity * (1 + noise), sizes[step]))
 
     return rule
 

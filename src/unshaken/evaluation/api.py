@@ -99,7 +99,7 @@ def evaluate(
             target_model, request.threats, request.union, stages, asked, request.target, certifier
         )
         builder = ResultBuilder(request.images, job, request.dtype)
-        setup_passes = target_model.passes
+        setup_passes = loaded.spec.passes + target_model.passes
         display = Display(progress and world.is_leader)
         for outcome in outcomes(request, job, options.seed, store, world, display):
             builder.add(outcome)

@@ -19,6 +19,7 @@ from unshaken.threats import Region
 MOMENTUM = 0.25  # 0 is best on MNIST and 0.5 on small CIFAR-10 networks; this is close to both
 
 POLISH_SIZE = 0.5
+WIDE_SHARE = 0.7  # of the large steps, in an ascent that begins beyond the budget
 
 
 class Ascent(NamedTuple):
@@ -33,6 +34,14 @@ class Ascent(NamedTuple):
     """The number of small steps after them, on the exact gradient."""
     sparse: bool = False
     """Whether the blur is as wide as a change of a few pixels needs, whatever the model."""
+    widening: float = 1.0
+    """It begins with this multiple of the budget, which then shrinks."""
+
+    @property
+    def budgets(self) -> list[float]:
+        """The multiples of the budget, for the steps that end beyond it."""
+        wide = int(WIDE_SHARE * self.steps) if self.widening > 1 else 0
+        return [1 + (self.widening - 1) * (1 - step / wide) for step in range(wide)]
 
     @property
     def sizes(self) -> list[float]:
@@ -60,7 +69,7 @@ class _PairTracker(BestPoint):
 
 def gradient_search(table: PairTable, pairs: Tensor, ascent: Ascent) -> None:
     """Maximise each pair's target logit minus the true one."""
-    sizes = ascent.sizes
+    sizes, budgets = ascent.sizes, ascent.budgets
     # On a rough model, the restarts are also a check on bfloat16.
     reduced = table.verifier.target_model.in_bfloat16 is not None
     reduced &= ascent.start == "last" or not table.verifier.is_rough
@@ -72,14 +81,16 @@ def gradient_search(table: PairTable, pairs: Tensor, ascent: Ascent) -> None:
                 points = region.corner()
             case "closest":
                 points = table.closest[table.images[batch]]
-        # Margins from bfloat16 are too coarse to keep.
-        untracked = ascent.steps if reduced else 0
+        # Margins from bfloat16 are too coarse to keep, and those beyond the budget do not count.
+        untracked = ascent.steps if reduced else len(budgets) + bool(budgets)
         models = [
             each if step < untracked else partial(tracker, model=each)
             for step, each in enumerate(ascent.models(table.verifier, region, reduced))
         ]
         objective = target_lead(table.targets[batch], tracker.labels)
         rule = rules.heavy_ball(region, sizes, MOMENTUM)
+        if budgets:
+            rule = rules.narrowing(region, sizes, MOMENTUM, budgets)
         points = ascend(backprop(models, objective), rule, points, len(sizes))
         table.record_ends(batch, points - region.centre, -objective(tracker.query(points), 0))
 

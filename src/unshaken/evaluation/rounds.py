@@ -23,6 +23,8 @@ class Round:
     queries: int = 0
     """The length of a square search, which comes before the ascents."""
     only_if_rough: bool = False
+    every_image: bool = False
+    """It takes each image's closest pair, however far, and no other."""
 
     @property
     def cost(self) -> int:
@@ -73,4 +75,23 @@ STANDARD = (
     Round("exact gradient, 50 steps", (Ascent("last", polish=50),), 0.002),
     _square(50, 0.002, sample=4),  # every model gets this one, as a check of its gradients
     *(_square(queries, 0.001) for queries in (200, 800, 1600)),
+)
+
+
+def _narrowing(steps: int, widening: float, blur: float = 0.35) -> Ascent:
+    return Ascent("corner", steps, blur, polish=steps // 5, sparse=True, widening=widening)
+
+
+# A few pixels that move together can take a margin that no small step reduces, so the descent says
+# little about an image's distance. These optima are many, so the restarts vary how wide they begin.
+FOR_FEW_PIXELS = (
+    *DESCENT[:2],
+    Round("narrowing, 20 steps", (_narrowing(20, 6),), 0, sample=1, every_image=True),
+    Round("narrowing, 30 steps", (_narrowing(30, 3, blur=0.15),), 0.08, sample=6),
+    Round("narrowing, 50 steps", (_narrowing(50, 8),), 0.06, sample=4),
+    Round("narrowing restarts", (_narrowing(50, 2, blur=0), _narrowing(50, 4)), 0.03),
+    Round("narrowing, 150 steps", (_narrowing(150, 6), _narrowing(50, 2, blur=0.1)), 0.02),
+    Round("exact gradient, 20 steps", (Ascent("last", polish=20),), 0.01),
+    _square(50, 0.002, sample=4),
+    _square(200, 0.001),
 )

@@ -44,7 +44,10 @@ def quick(verifier: Verifier, tick: Tick) -> None:
 
 def standard(verifier: Verifier, tick: Tick) -> None:
     search, lacks_gradient = Search(verifier), verifier.target_model.lacks_gradient
-    search.run(rounds.ESTIMATED if lacks_gradient else rounds.STANDARD, tick)
+    usual = (
+        rounds.FOR_FEW_PIXELS if verifier.threat.geometry.favours_few_pixels else rounds.STANDARD
+    )
+    search.run(rounds.ESTIMATED if lacks_gradient else usual, tick)
     if search.found_sparse_changes:  # every round so far had the wrong blur
         verifier.is_sparse = True
         (search := Search(verifier)).run(rounds.STANDARD, tick)
@@ -149,6 +152,8 @@ class Search:
         return 0 if skip else int(self.verifier.surviving.sum())
 
     def _fewest(self, plan: Round) -> int:
+        if plan.every_image:
+            return int(self.table.nearest.sum())
         if self.verifier.is_repeat and not plan.is_descent:
             return 0
         affordable = self._survivors_to_cover() / plan.cost
@@ -188,7 +193,7 @@ class Search:
     def _eligible(self, progress: _Progress) -> Tensor:
         """A pair must have had the earlier short rounds, or its gain would overstate this one's."""
         eligible = ~progress.attacked
-        if progress.plan.queries:
+        if progress.plan.queries or progress.plan.every_image:
             return eligible & self.table.nearest
         for earlier in self._begun:
             if earlier is progress or not earlier.plan.is_descent:

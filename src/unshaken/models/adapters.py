@@ -19,6 +19,8 @@ from unshaken.models.layers import Shape
 from unshaken.runtime import duplicate, evaluation_mode, graph, isolated, keeping_buffers
 from unshaken.runtime.outputs import score_tables
 
+PROBED_IMAGES = 2
+
 
 class Function(nn.Module):
     """A plain function from images to scores.
@@ -121,7 +123,7 @@ def _last_table(network: nn.Module, shape: Shape) -> tuple[str | None, list[Find
     """Logits come from features, so they depend on all the layers that those do, and on more."""
     device = next((p.device for p in network.parameters()), torch.device("cpu"))
     with isolated(0, device), evaluation_mode(network), keeping_buffers(network):
-        images = torch.rand(2, *shape, device=device, dtype=parameter_type(network))
+        images = torch.rand(PROBED_IMAGES, *shape, device=device, dtype=parameter_type(network))
         output = network(images.requires_grad_().clone())
     every = score_tables(output)
     if every.keys() <= {"", "logits"} or hasattr(output, "logits"):

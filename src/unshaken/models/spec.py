@@ -16,7 +16,7 @@ from unshaken.errors import InputError
 from unshaken.file_kinds import kind_of
 from unshaken.findings import Finding
 from unshaken.models import catalogue, hubs
-from unshaken.models.adapters import as_module, chosen_output
+from unshaken.models.adapters import PROBED_IMAGES, as_module, chosen_output
 from unshaken.models.calibration import set_temperature
 from unshaken.models.files import names_file, open_file
 from unshaken.models.layers import OneOutput, Shape, Standardised, network_of
@@ -103,6 +103,8 @@ class ModelSpec:
             _refuse_path(self.name)
         self._given, self._loaded = Scaling(mean=self.mean, std=self.std), Loaded()
         self._output_findings: list[Finding] = []
+        self.passes = 0
+        """The images that went through the model to find its output."""
 
     @property
     def findings(self) -> list[Finding]:
@@ -243,6 +245,7 @@ class ModelSpec:
             return self._standardised(network, shape)
         if key is None:
             key, self._output_findings = chosen_output(network, shape)
+            self.passes += PROBED_IMAGES
         return self._standardised(network if key is None else OneOutput(network, key), shape)
 
     def _network(self, shape: Shape, classes: int | None) -> nn.Module:

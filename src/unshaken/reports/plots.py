@@ -104,8 +104,9 @@ class Chart:
             getattr(axes, f"{letter}axis").set_major_formatter(PercentFormatter(1))
         if "x" in self.percent:
             axes.set_xlim(0, 1)
-        if any(isinstance(x, str) for line in self.lines for x in line.x):
-            axes.tick_params("x", labelrotation=90, labelsize=8)
+        if rows := {x for line in self.lines for x in line.x if isinstance(x, str)}:
+            crowded = len(rows) * max(map(len, rows)) > LONGEST_NAME
+            axes.tick_params("x", labelrotation=90 * crowded, labelsize=8)
         else:
             whole = self.x_label == "epoch"
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=whole, min_n_ticks=1))

@@ -91,7 +91,7 @@ class Figures:
             text = f"under {Threat(config.eps, config.norm)}, on {sizes['train']:,} training images"
             if validation:
                 attack, kind = method_of(config).selection, config.select_on
-                text += f", and validated by {attack.attack.upper()}-{attack.steps} on "
+                text += f", and validated by a {attack.steps}-step {attack.attack} attack on "
                 text += f"{sizes['val']:,} {'test' if kind == 'test' else 'held-out'} images"
             conditions.setdefault(text, []).append(row)
         return " ".join(

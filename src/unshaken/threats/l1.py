@@ -19,6 +19,7 @@ class L1(Norm):
     """The sizes of all pixels' changes may add up to the budget."""
 
     name, order = "l1", 1
+    favours_few_pixels = True
 
     def direction(self, gradient: Tensor) -> Tensor:
         sizes = gradient.abs().flatten(1)

@@ -20,6 +20,8 @@ class Norm(ABC):
 
     name: ClassVar[str]
     order: ClassVar[float]
+    favours_few_pixels: ClassVar[bool] = False
+    """Whether its best changes are sparse. Steps from the clean image then miss most of them."""
 
     def __init_subclass__(cls) -> None:
         if missing := [

@@ -53,7 +53,7 @@ class Trainer:
     ) -> None:
         self.method = method = presets.method(method, **({"epochs": epochs} if epochs else {}))
         given = [*map(Threat.from_text, threats)] or [Threat.parse(eps, norm)]
-        self.threat, *union = (Threat(each.eps * method.overshoot, each.norm) for each in given)
+        self.threat, *others = (Threat(each.eps * method.overshoot, each.norm) for each in given)
         _check_setup(model, method, batches)
         self.world, self.clock = world, clock or Clock(method.epochs, batches)
         self.network = Network(model, runtime or Runtime(next(model.parameters()).device))
@@ -61,7 +61,7 @@ class Trainer:
         if isinstance(teacher, nn.Module):
             teacher = Network(Fitted(teacher).eval(), Runtime(self.network.runtime.device))
         self.context = Context(
-            method, self.threat, self.network, self.clock, world, images, say, teacher, union
+            method, self.threat, self.network, self.clock, world, images, say, teacher, others
         )
         built = {place: part.build(self.context) for place, part in method.parts().items()}
         self.hooks = {place: hook for place, hook in built.items() if hook is not None}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from unshaken.certification.bounds import Bounds, leads_of
 from unshaken.certification.tracing import Tracer
@@ -70,11 +71,19 @@ class _Tracing(Hook):
 
     def after_attack(self, step: Step) -> None:
         tracer = step.notes["tracer"] = Tracer(step.network.module, step.images["clean"])
-        with step.network.uncompiled(), tracer.tracing():
+        with step.network.uncompiled(), tracer.tracing(), _WithoutDropout():
             step.logits("clean")
 
     def after_update(self, step: Step) -> None:
         del step.notes["tracer"]
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """The bounds are for the network as it will be certified, and that drops nothing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        skipped = "dropout" in getattr(func, "__name__", "")
+        return args[0] if skipped else func(*args, **(kwargs or {}))
 
 
 class GaussianNoise(TrainingAttack):
