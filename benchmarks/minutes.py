@@ -1,7 +1,8 @@
 """What `unshaken train --minutes N` delivers with its defaults, judged on all test images.
 
 The yardstick T is one epoch of the usual recipe: a plain float32 PGD-10 loop on ResNet-18, timed
-on a few steps. --shares are shares of T, and --minutes are more lengths to try.
+on a few steps. --shares are shares of T, and --minutes are more lengths to try. --plain also
+trains quick-resnet-32 in that plain loop, for this many epochs.
 """
 
 import json
@@ -13,7 +14,7 @@ from common import BUDGETS, arguments, load, table, timed
 import unshaken
 from unshaken import models
 
-TIMED_STEPS = 2
+TIMED_STEPS, PLAIN_NETWORK = 2, "quick-resnet-32"
 
 
 def yardstick_minutes(images, labels, eps):
@@ -27,6 +28,7 @@ def main():
     args = arguments(
         __doc__,
         **{"set": "cifar10", "shares": [0.1], "minutes": [1.0, 3.0], "limit": 0, "seed": 0},
+        plain=0,
         **{"work": Path("runs/minutes"), "json": Path("runs/minutes.jsonl")},
     )
     file, eps, lengths = args.data / f"{args.set}.npz", BUDGETS[args.set], args.minutes
@@ -36,17 +38,27 @@ def main():
         lengths = [*(round(share * whole, 1) for share in args.shares), *lengths]
     args.json.parent.mkdir(parents=True, exist_ok=True)
     row = table("Minutes", "Network", "Epochs", "Clean", "Robust", "The verdict's seconds")
+
+    def note(method, minutes, network, epochs, result):
+        scores = {"clean": result.clean_accuracy, "robust": result.robust_accuracy}
+        cells = (f"{100 * score:.1f}" for score in scores.values())
+        row(minutes, network, epochs, *cells, f"{result.seconds:.0f}")
+        with args.json.open("a") as records:
+            record = {"data": args.set, "method": method, "seconds": 60 * minutes, "T": whole}
+            print(json.dumps(record | scores), file=records)
+
     for minutes in lengths:
         out = args.work / f"{args.set}-{args.limit or 'all'}-{minutes:g}-{args.seed}"
         options = {"minutes": minutes, "limit": args.limit or None, "seed": args.seed}
         run = unshaken.train(data=file, eps=eps, out=out, progress=False, **options)
         result = unshaken.evaluate(out, progress=False)
-        scores = {"clean": result.clean_accuracy, "robust": result.robust_accuracy}
-        cells = (f"{100 * score:.1f}" for score in scores.values())
-        row(minutes, run.config.model, len(run.history), *cells, f"{result.seconds:.0f}")
-        with args.json.open("a") as records:
-            record = {"data": args.set, "method": "fast", "seconds": 60 * minutes, "T": whole}
-            print(json.dumps(record | scores), file=records)
+        note("fast", minutes, run.config.model, len(run.history), result)
+    if args.plain:
+        images, labels = load(args.data, args.set, "train")
+        model = models.build(PLAIN_NETWORK, images.shape[1:], 10)
+        _, seconds = timed(peers.plain_loop, model, images, labels, eps, args.plain)
+        result = unshaken.evaluate(model, file, eps=eps, progress=False)
+        note("plain", round(seconds / 60, 1), f"{PLAIN_NETWORK}, plain loop", args.plain, result)
 
 
 if __name__ == "__main__":

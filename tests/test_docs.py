@@ -36,7 +36,7 @@ def test_the_mixture_in_a_config_file_trains(command, npz):
 
 
 def test_the_example_study_runs(command, npz):
-    Path("mine.yaml").write_text(*examples("docs/studies.md", "yaml"), "utf-8")
+    Path("mine.yaml").write_text(examples("docs/studies.md", "yaml")[0], "utf-8")
     line = "reproduce mine.yaml --data toy.npz --scale 0.05 --seeds 1 --suite quick --json"
     code, out, _ = command(line)
     assert code == 0 and len(json.loads(out)["cells"]) == 12
