@@ -66,7 +66,12 @@ def hugging_face(rows=slice(None)):
         lambda: [*zip(PICTURES, LABELS, strict=True)],
         lambda: {"images": torch.from_numpy(COLOUR), "labels": LABELS},
         hugging_face,
-        lambda: hugging_face().with_format("torch"),
+        pytest.param(
+            lambda: hugging_face().with_format("torch"),
+            marks=pytest.mark.skipif(
+                datasets.__version__.startswith("4.0."), reason="it needs an older torchvision"
+            ),
+        ),
         lambda: hugging_face().cast_column("img", datasets.Image(decode=False)),
         lambda: hugging_face().to_iterable_dataset(),
     ],
@@ -292,7 +297,7 @@ def test_tiny_imagenet_is_tested_on_its_annotated_validation_images():
         save_pictures(f"{folder}/images")
     rows = [[f"{at:05}.png", f"n{label}", 0, 0, 7, 7] for at, label in enumerate(LABELS)]
     Path("val/val_annotations.txt").write_text(lines(rows, separator="\t"))
-    order = LABELS.argsort(stable=True)
+    order = LABELS.argsort(kind="stable")
     for name in ".", "val":
         assert_holds(open_data(name).testing(), COLOUR[order], LABELS[order])
 

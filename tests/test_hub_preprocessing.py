@@ -55,6 +55,9 @@ PROCESSORS = [
 
 
 def saved(kind, settings, channels=3):
+    is_new = kind == "PPLCNet" or settings.get("resample") == Image.Resampling.LANCZOS
+    if is_new and transformers.__version__.startswith("5.0."):
+        pytest.skip("this release of transformers has no such processor")
     transformers.ResNetConfig(num_channels=channels).save_pretrained("model")
     getattr(transformers, f"{kind}ImageProcessor")(**settings).save_pretrained("model")
     steps = transformers.AutoImageProcessor.from_pretrained("model")

@@ -66,7 +66,7 @@ def half_transparent(path):
             lambda p: Image.fromarray((GREY[..., 0].astype("u2") * 257).astype(">u2")).save(p),
             GREY,
         ),
-        ("16.pgm", lambda p: Image.fromarray(GREY[..., 0].astype("u2") * 257).save(p), GREY),
+        ("16.pgm", lambda p: Image.fromarray(GREY[..., 0].astype("i4") * 257).save(p), GREY),
         ("float.tif", lambda p: Image.fromarray(GREY[..., 0].astype("f4") / 255).save(p), GREY),
         ("exif.png", turned, RGB),
     ],

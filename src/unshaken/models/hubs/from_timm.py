@@ -64,3 +64,5 @@ def _possible_resizes(name: str, steps: dict[str, Any]) -> Iterator[Resize]:
     # The published share comes first, since it also holds at other image sizes.
     yield cropping(resize, (kept, kept))
     yield cropping(resize, (height / resized[0], width / resized[1]))
+    # For a crop that is not square, older releases of timm ignore the stated interpolation.
+    yield cropping(resize.but(interpolation="bilinear"), (kept, kept))
