@@ -355,3 +355,11 @@ def test_a_finished_run_runs_code_only_if_the_row_names_it(finished):
     ]:
         with pytest.raises(InputError, match=message):
             finished({"a": row})
+
+
+def test_a_finished_run_keeps_its_held_out_images_unless_it_gets_a_test_set(finished):
+    images, labels = patterns(100, seed=5)
+    np.savez("whole.npz", images=images, labels=labels)
+    unshaken.train(data="whole.npz", eps=0.05, epochs=1, test=20, out="held")
+    cells = finished({"own": "held", "other": {"run": "held", "data": "toy.npz"}}).cells
+    assert [cell["images"] for cell in cells] == [20, 40]

@@ -83,7 +83,8 @@ def robustbench(
 
 def _leaderboard(request: Request, classes: int, stated: SubmissionOptions) -> str:
     """Return the data set's name, or refuse what no leaderboard takes."""
-    named = re.search("cifar.?(100?)", Path(request.source.name or "").name.lower())
+    name = (request.source.name or "").lower()
+    named = re.match(r"cifar(100?):", name) or re.search("cifar.?(100?)", Path(name).name)
     if not (dataset := stated.dataset or (named and f"cifar{named[1]}")):
         raise InputError("Say which data this is: give dataset, as cifar10 or cifar100.")
     if tuple(request.images.shape) != SHAPE or classes != CLASSES[dataset]:

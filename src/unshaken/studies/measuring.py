@@ -9,6 +9,7 @@ from torch import nn
 
 from unshaken import models
 from unshaken.config import ModelOptions
+from unshaken.data import open_data
 from unshaken.distributed import World
 from unshaken.errors import InputError, choose
 from unshaken.evaluation.api import evaluate
@@ -38,7 +39,8 @@ def run_measurement(
     options = {"network": _own_code(job.run), "which": measure.which, "live": measure.live}
     loaded = LoadedModel(run.path, ModelOptions(weights=weights, **options), config.data)
     shared: dict[str, Any] = {"limit": measure.limit, "seed": config.seed, "device": config.device}
-    if job.run.finished and not config.test:  # its own test images would be held out of the data
+    # Data without a test split is the run's own, if it held test images out.
+    if job.run.finished and (not config.test or open_data(config.data).has_test_split):
         shared["data"] = config.data
     threats = measure.threats or config.threats
     if job.run.finished and (measure.masking or not threats):
