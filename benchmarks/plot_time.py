@@ -32,12 +32,10 @@ def main(records, picture):
         )
     axes.set(xscale="log", xlabel="training time on one CPU core", ylabel="robust accuracy, %")
     axes.set_title("CIFAR-10 at 8/255")
-    axes.set_xticks(
-        [1, 10, 60, 600, 1440, 14400], ["1 min", "10 min", "1 h", "10 h", "1 day", "10 days"]
-    )
+    axes.set_xticks([1, 10, 60, 1440, 14400], ["1 min", "10 min", "1 h", "1 day", "10 days"])
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(picture, metadata={"Date": None, "Creator": None})
 
