@@ -11,12 +11,14 @@ from toys import patterns, tiny_cnn
 
 import unshaken
 from unshaken import cli
+from unshaken.models import hubs
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the toys are too small to share out
+hubs._cap_timeout()  # the tests also call the hubs' own libraries
 
 
 def pytest_addoption(parser):

@@ -3,6 +3,9 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 from unshaken.errors import InputError, first_line, require
 from unshaken.models.hubs.base import UNTRAINED, Blueprint, BuildRequest, Hub, ModelCard
@@ -17,6 +20,7 @@ HUBS: dict[str, tuple[Hub, str]] = {
     "torchvision": (Torchvision(), "torchvision"),
     "hf": (HuggingFace(), "transformers"),
 }
+LONGEST_WAIT = 2**31 // 1000  # seconds; the system counts milliseconds in 32 bits
 
 
 def names_hub(name: str) -> bool:
@@ -29,6 +33,7 @@ def consulting(name: str) -> Iterator[tuple[Hub, str]]:
     prefix, _, rest = name.partition(":")
     hub, package = HUBS[prefix]
     require(package, prefix)
+    _cap_timeout()
     try:
         with redirect_stdout(sys.stderr):  # stdout is for results
             yield hub, rest
@@ -39,3 +44,10 @@ def consulting(name: str) -> Iterator[tuple[Hub, str]]:
             f"Could not get {name} ({first_line(error)}). Check the name and the connection. "
             f"Without one, pass a weights file too, or write {name}{UNTRAINED}."
         ) from None
+
+
+def _cap_timeout() -> None:
+    """A huge HF_HUB_ETAG_TIMEOUT, meant as no limit, overflows when a connection is opened."""
+    if find_spec("huggingface_hub"):
+        settings: Any = import_module("huggingface_hub.constants")
+        settings.HF_HUB_ETAG_TIMEOUT = min(settings.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT)
