@@ -51,6 +51,9 @@ class OnFakeGpu(torch.Tensor):
     def __repr__(self):
         return f"OnFakeGpu({self.held})"
 
+    def untyped_storage(self):
+        return self.held.untyped_storage()
+
     def tolist(self):
         return self.cpu().tolist()
 

@@ -115,3 +115,12 @@ def test_fine_tuning_leaves_a_frozen_head_alone(victim):
     model[-1].requires_grad_(False)
     run = unshaken.train(model, patterns(100), eps=0.05, epochs=1)
     assert run.config.fine_tune and same_weights(run.model[-1], model[-1])
+
+
+def test_training_for_interval_bounds_keeps_the_shallow_network(speed):
+    job, config = sizing.Job(SHAPE, 10, 50_000, 50_000), Config(minutes=60)
+    chosen = (
+        sizing.usual_model(job, config, unshaken.method(name), torch.device("cpu"))
+        for name in ("ibp", "fast")
+    )
+    assert [name == "small-cnn" for name in chosen] == [True, False]

@@ -52,7 +52,8 @@ def usual_model(
     if device.type != "cpu":
         return "imagenet-resnet18" if job.shape[0] == 3 and max(job.shape[1:]) > 64 else "resnet18"
 
-    if config.weights:  # they fit one network, whatever the budget
+    # Weights fit one network, whatever the budget. Interval bounds loosen with each layer.
+    if config.weights or "certify" in method.certificates(0):
         return SIZES[0].name
 
     def affordable(size: Size) -> float:
