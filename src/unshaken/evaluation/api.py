@@ -24,7 +24,8 @@ from unshaken.evaluation.chunks import Job
 from unshaken.evaluation.description import arguments, describe_data, describe_model
 from unshaken.evaluation.png import check_channels, save_pngs
 from unshaken.evaluation.request import Request, open_request
-from unshaken.evaluation.result import Evaluation, ResultBuilder
+from unshaken.evaluation.result import Evaluation
+from unshaken.evaluation.result_builder import ResultBuilder
 from unshaken.evaluation.scheduling import outcomes
 from unshaken.evaluation.store import Store, save_verdict
 from unshaken.evaluation.suites import SuiteEntry
