@@ -1,4 +1,4 @@
-"""Compute the same gradients faster, for two operations that are slow in channels-last on a CPU."""
+"""Compute the same results faster, for operations that are slow in channels-last on a CPU."""
 
 import math
 from collections.abc import Callable
@@ -8,10 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unshaken.runtime import winograd
 from unshaken.runtime.recomputation import Interceptor
 
 FLATTENING = {torch.flatten, Tensor.flatten, Tensor.reshape, Tensor.view}
 FEW_CHANNELS = 4
+# Winograd's method trades arithmetic for memory traffic, at prices that we measured under AVX2.
+HAS_SLOW_ARITHMETIC = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 class Shortcuts(Interceptor):
@@ -20,10 +23,13 @@ class Shortcuts(Interceptor):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.conv2d and not kwargs and len(args) == 7 and _is_thin(*args):
-            images, weight, _, stride, padding, *_ = args
-            output = func(images.detach(), *args[1:])
-            return _ByPhases.apply(output, images, weight, stride[0], padding)
+        if func is torch.conv2d and not kwargs and len(args) == 7:
+            images, weight, bias, stride, padding, *_ = args
+            if _is_thin(*args):
+                output = func(images.detach(), *args[1:])
+                return _ByPhases.apply(output, images, weight, stride[0], padding)
+            if _suits_winograd(*args):
+                return winograd.convolve(images, weight, bias)
         if func in FLATTENING and args and args[0].ndim == 4 and not args[0].is_contiguous():
             flat = func(_Transposed.apply(args[0]), *args[1:], **kwargs or {})
             if flat.ndim == 2:
@@ -44,6 +50,21 @@ class _Transposed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient.contiguous(memory_format=torch.channels_last)
+
+
+def _suits_winograd(
+    images: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> bool:
+    return (
+        HAS_SLOW_ARITHMETIC
+        and images.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and images.ndim == weight.ndim == 4
+        and images.shape[1] == weight.shape[1]
+        and (stride, dilation, groups) == ((1, 1), (1, 1), 1)
+        and padding == (weight.shape[2] // 2,) * 2
+        and winograd.is_quicker(images, weight)
+    )
 
 
 def _is_thin(
@@ -82,8 +103,10 @@ class _ByPhases(torch.autograd.Function):
         rows, columns = (math.ceil(side / stride) for side in kernel)
         weight = F.pad(weight, (0, columns * stride - kernel[1], 0, rows * stride - kernel[0]))
         phases = weight.reshape(outputs, channels, rows, stride, columns, stride).flip(2, 4)
-        phases = phases.permute(1, 3, 5, 0, 2, 4).reshape(-1, outputs, rows, columns)
+        phases = phases.permute(3, 5, 1, 0, 2, 4).reshape(-1, outputs, rows, columns)
         spread = F.conv2d(gradient, phases.to(gradient.dtype), padding=(rows - 1, columns - 1))
-        padded = F.pixel_shuffle(spread, stride)
+        # This is `pixel_shuffle`, but it copies all the channels of `stride` pixels at a time.
+        interleaved = spread.movedim(1, 3).unflatten(3, (stride, -1)).transpose(2, 3)
+        padded = interleaved.flatten(1, 2).flatten(2).unflatten(2, (-1, channels)).movedim(3, 1)
         right, bottom = left + width - padded.shape[3], top + height - padded.shape[2]
         return gradient, F.pad(padded, (-left, right, -top, bottom)), None, None, None
