@@ -103,6 +103,13 @@ def test_muon_keeps_the_singular_vectors_and_evens_out_their_values(shape):
     assert 0.6 < core.diag().min() <= core.diag().max() < 1.25
 
 
+@pytest.mark.parametrize("rank", [1, 8, 64])
+def test_muon_is_accurate_in_float32_on_gradients_of_low_rank(rank):
+    matrices = torch.randn(2, 64, rank) @ torch.randn(2, rank, 576)
+    exact = orthogonalise(matrices.double())
+    assert (orthogonalise(matrices) - exact).norm() < 1e-3 * exact.norm()
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_muon_moves_each_weight_by_its_own_equation(layout):
     shapes = [(6, 4, 3, 3), (6, 4, 3, 3), (8, 2, 1, 1), (5, 7)]

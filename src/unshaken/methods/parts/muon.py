@@ -23,7 +23,21 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
     size = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    return newton_schulz(matrices / size.clamp_min(1e-12), [QUINTIC] * ROUNDS)
+    matrices = matrices / size.clamp_min(1e-12)
+    if matrices.dtype == torch.bfloat16 or matrices.shape[2] < 2 * matrices.shape[1]:
+        return newton_schulz(matrices, [QUINTIC] * ROUNDS)
+    return _left_factor(matrices @ matrices.mT, ROUNDS) @ matrices
+
+
+def _left_factor(gram: Tensor, rounds: int) -> Tensor:
+    """Multiply the rounds' factors together, so that a wide matrix is in only two products.
+
+    Rounding errors grow from round to round in this form, so it is not for bfloat16.
+    """
+    a, b, c = QUINTIC
+    factor = gram.baddbmm(gram, gram, beta=b, alpha=c)
+    factor.diagonal(0, 1, 2).add_(a)
+    return factor if rounds == 1 else _left_factor(factor @ gram @ factor, rounds - 1) @ factor
 
 
 class MuonWithAdam(torch.optim.Optimizer):
