@@ -1,8 +1,9 @@
-"""What `unshaken train --minutes N` delivers with its defaults, judged on all test images.
+"""What `unshaken train --minutes N` delivers with its defaults, judged by the standard suite.
 
 The yardstick T is one epoch of the usual recipe: a plain float32 PGD-10 loop on ResNet-18, timed
 on a few steps. --shares are shares of T, and --minutes are more lengths to try. --plain also
-trains quick-resnet-32 in that plain loop, for this many epochs.
+trains quick-resnet-32 in that plain loop, for this many epochs. --limit takes fewer training
+images, and --images fewer test images.
 """
 
 import json
@@ -28,7 +29,7 @@ def main():
     args = arguments(
         __doc__,
         **{"set": "cifar10", "shares": [0.1], "minutes": [1.0, 3.0], "limit": 0, "seed": 0},
-        plain=0,
+        **{"plain": 0, "images": 0},
         **{"work": Path("runs/minutes"), "json": Path("runs/minutes.jsonl")},
     )
     file, eps, lengths = args.data / f"{args.set}.npz", BUDGETS[args.set], args.minutes
@@ -51,13 +52,13 @@ def main():
         out = args.work / f"{args.set}-{args.limit or 'all'}-{minutes:g}-{args.seed}"
         options = {"minutes": minutes, "limit": args.limit or None, "seed": args.seed}
         run = unshaken.train(data=file, eps=eps, out=out, progress=False, **options)
-        result = unshaken.evaluate(out, progress=False)
+        result = unshaken.evaluate(out, limit=args.images or None, progress=False)
         note("fast", minutes, run.config.model, len(run.history), result)
     if args.plain:
         images, labels = load(args.data, args.set, "train")
         model = models.build(PLAIN_NETWORK, images.shape[1:], 10)
         _, seconds = timed(peers.plain_loop, model, images, labels, eps, args.plain)
-        result = unshaken.evaluate(model, file, eps=eps, progress=False)
+        result = unshaken.evaluate(model, file, eps=eps, limit=args.images or None, progress=False)
         note("plain", round(seconds / 60, 1), f"{PLAIN_NETWORK}, plain loop", args.plain, result)
 
 

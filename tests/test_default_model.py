@@ -12,11 +12,16 @@ from toys import patterns, same_weights, tiny_cnn
 import unshaken
 from unshaken import models
 from unshaken.config import Config
+from unshaken.methods.parts import Selection
 from unshaken.models.pretrained import looks_trained
 from unshaken.runs import RunFolder
+from unshaken.runtime import Network, Runtime
 from unshaken.training import sizing
+from unshaken.training.best_epoch import Best
+from unshaken.training.validation import Score
 
 SHAPE, NAMES = (3, 32, 32), [size.name for size in sizing.SIZES]
+CPU = Runtime(torch.device("cpu"))
 
 
 @pytest.fixture
@@ -124,3 +129,16 @@ def test_training_for_interval_bounds_keeps_the_shallow_network(speed):
         for name in ("ibp", "fast")
     )
     assert [name == "small-cnn" for name in chosen] == [True, False]
+
+
+def test_fine_tuning_seldom_delivers_an_earlier_epoch_for_its_luck(victim):
+    """Twelve equally good epochs each score a binomial draw on the 24 validation images."""
+    run = unshaken.train(victim[0], patterns(64), val=patterns(24, seed=1), eps=0.05, epochs=1)
+    selection, network = Selection(**run.config.parts["selection"]), Network(nn.Identity(), CPU)
+    kept = []
+    for scores in (torch.rand(200, 12, 24) < 0.6).float().mean(2).tolist():
+        best = Best()
+        for epoch, robust in enumerate(scores, 1):
+            best.consider(epoch, Score(0.8, robust, False), network, selection)
+        kept.append(best.epoch)
+    assert sum(epoch >= 11 for epoch in kept) > 0.75 * len(kept)

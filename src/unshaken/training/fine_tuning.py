@@ -19,7 +19,8 @@ WARMUP = 0.5
 LEAST_BATCHES = 12  # in an epoch, so that a few hundred photos give enough steps
 # Muon's and Adam's rate, as a share of the weights' own size, which differs tenfold between
 # publishers. BatchNorm absorbs large steps, and a network without it needs smaller ones.
-RELATIVE_LR, RELATIVE_LR_WITHOUT_BATCH_NORM = 0.04, 0.01
+RELATIVE_LR, RELATIVE_LR_WITHOUT_BATCH_NORM = 0.08, 0.01
+MOST_LR = 2  # times the method's: biases and norms share the rate, whatever the weights' size
 SGD_SHARE = 0.1
 HEAD_IMAGES, HEAD_BATCH = 1024, 16
 ABSENT_LOGIT = -20.0  # for the outputs of a kept head that no image has
@@ -27,9 +28,10 @@ ABSENT_LOGIT = -20.0  # for the outputs of a kept head that no image has
 
 def adapted(method: Method, model: nn.Module, splits: Splits) -> Method:
     batch_size = 2 ** round(math.log2(max(16, len(splits.training) / LEAST_BATCHES)))
-    chance = round(0.5 / math.sqrt(len(splits.validation)), 3)  # a standard error, at its largest
+    # Two standard errors, at their largest: the luckiest of many epochs gains about that much.
+    chance = round(1 / math.sqrt(len(splits.validation)), 3)
     return method.with_defaults(
-        lr=float(f"{_learning_rate(method, model):.1g}"),
+        lr=float(f"{_learning_rate(method, model):.2g}"),
         batch_size=min(method.batch_size, batch_size),
         clean_start=0,
         warmup=WARMUP,
@@ -81,4 +83,5 @@ def _learning_rate(method: Method, model: nn.Module) -> float:
         return method.lr * SGD_SHARE
     size = float(torch.stack([w.detach().square().mean().sqrt() for w in weights]).median())
     normalised = any(isinstance(layer, _NormBase) for layer in model.modules())
-    return min(method.lr, size * (RELATIVE_LR if normalised else RELATIVE_LR_WITHOUT_BATCH_NORM))
+    relative = RELATIVE_LR if normalised else RELATIVE_LR_WITHOUT_BATCH_NORM
+    return min(MOST_LR * method.lr, relative * size)
