@@ -142,3 +142,17 @@ def test_fine_tuning_seldom_delivers_an_earlier_epoch_for_its_luck(victim):
             best.consider(epoch, Score(0.8, robust, False), network, selection)
         kept.append(best.epoch)
     assert sum(epoch >= 11 for epoch in kept) > 0.75 * len(kept)
+
+
+@pytest.mark.parametrize(
+    ("norm", "size", "lr"), [(True, 0.05, 0.004), (False, 0.05, 0.0005), (True, 1.0, 0.01)]
+)
+def test_the_fine_tuning_rate_follows_the_size_of_the_weights(norm, size, lr):
+    images, labels = patterns(32)
+    stem = [nn.Conv2d(images.shape[1], 4, 3), *[nn.BatchNorm2d(4)] * norm, nn.AdaptiveAvgPool2d(1)]
+    model = nn.Sequential(*stem, nn.Flatten(), nn.Linear(4, int(labels.max()) + 1))
+    for layer in model[0], model[-1]:
+        layer.weight.data = size * layer.weight.data.sign()
+    assert (
+        unshaken.train(model, (images, labels), eps=0.05, epochs=1, fine_tune=True).config.lr == lr
+    )

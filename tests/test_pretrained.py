@@ -1,7 +1,6 @@
 """Models from hubs, their preprocessing and labels, and weights from files."""
 
 import json
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -88,9 +87,7 @@ def test_fine_tuning_replaces_the_head_and_keeps_the_rest(photos):
     assert run.model.network.fc.out_features == 2 and run.config.mean == (0.485, 0.456, 0.406)
     assert_close(run.model.network.conv1.weight, original.conv1.weight, atol=0.05, rtol=0)
     assert run.history[0]["train_accuracy"] > 0.85  # the new head starts at the class means
-    sizes = [w.square().mean().sqrt().item() for w in original.parameters() if w.ndim == 4]
-    assert run.config.lr == pytest.approx(0.08 * statistics.median(sizes), rel=0.05)
-    assert run.config.parts["warmup"] > 0
+    assert run.config.lr == 0.01 and run.config.parts["warmup"] > 0
     assert same_weights(unshaken.load("run"), run.model)
 
 

@@ -20,7 +20,6 @@ LEAST_BATCHES = 12  # in an epoch, so that a few hundred photos give enough step
 # Muon's and Adam's rate, as a share of the weights' own size, which differs tenfold between
 # publishers. BatchNorm absorbs large steps, and a network without it needs smaller ones.
 RELATIVE_LR, RELATIVE_LR_WITHOUT_BATCH_NORM = 0.08, 0.01
-MOST_LR = 2  # times the method's: biases and norms share the rate, whatever the weights' size
 SGD_SHARE = 0.1
 HEAD_IMAGES, HEAD_BATCH = 1024, 16
 ABSENT_LOGIT = -20.0  # for the outputs of a kept head that no image has
@@ -84,4 +83,4 @@ def _learning_rate(method: Method, model: nn.Module) -> float:
     size = float(torch.stack([w.detach().square().mean().sqrt() for w in weights]).median())
     normalised = any(isinstance(layer, _NormBase) for layer in model.modules())
     relative = RELATIVE_LR if normalised else RELATIVE_LR_WITHOUT_BATCH_NORM
-    return min(MOST_LR * method.lr, relative * size)
+    return min(method.lr, relative * size)  # biases and norms share the rate, whatever their size
