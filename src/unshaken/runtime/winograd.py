@@ -13,7 +13,7 @@ from torch import Tensor
 
 TILE = 4  # the side of an output tile; a larger one loses more digits
 POINTS = 0, 1, -1, 2, -2, 0.5, -0.5  # with the point at infinity, enough for 5 x 5 kernels
-LEAST_IMAGES = 8
+LEAST_IMAGES = 8  # memory is measured by comparing passes of 2 and 4, which must take one route
 # What the transforms cost for each transformed value, in multiplications of the direct method.
 FEATURE_COST, KERNEL_COST = 90, 40
 WEIGHT_GRADIENT_GAIN = 1.3  # the direct one is slow, and ours reuses the transformed input
