@@ -214,7 +214,8 @@ def test_a_model_that_cannot_be_certified_is_refused_before_it_trains(command, n
     assert code == 2 and "prelu" in said and "epoch" not in said
 
 
-def test_ibp_trains_a_network_that_pools_in_channels_last():
+def test_ibp_trains_a_network_that_pools_in_channels_last(monkeypatch):
+    monkeypatch.setattr("unshaken.runtime.shortcuts.HAS_SLOW_ARITHMETIC", True)  # on any CPU
     data = patterns(64, shape=(3, 16, 16))
     run = unshaken.train("preact-resnet18-x0.25", data, method="ibp", eps=1e-4, epochs=1)
     assert math.isfinite(run.history[0]["loss"])

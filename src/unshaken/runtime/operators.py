@@ -32,10 +32,13 @@ class OperatorMode(TorchDispatchMode):
             yield
 
 
+def is_watched() -> bool:
+    return any(isinstance(mode, OperatorMode) for mode in _get_current_dispatch_mode_stack())
+
+
 def in_sight(model: nn.Module) -> AbstractContextManager[object]:
     """While an `OperatorMode` watches, run a compiled model as it was written."""
-    watched = any(isinstance(mode, OperatorMode) for mode in _get_current_dispatch_mode_stack())
-    if watched and "torch._dynamo" in sys.modules and any(map(_is_compiled, model.modules())):
+    if is_watched() and "torch._dynamo" in sys.modules and any(map(_is_compiled, model.modules())):
         return torch.compiler.set_stance("force_eager")
     return nullcontext()
 

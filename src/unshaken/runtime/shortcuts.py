@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unshaken.runtime import winograd
+from unshaken.runtime.operators import is_watched
 from unshaken.runtime.recomputation import Interceptor
 
 FLATTENING = {torch.flatten, Tensor.flatten, Tensor.reshape, Tensor.view}
@@ -64,6 +65,7 @@ def _suits_winograd(
         and (stride, dilation, groups) == ((1, 1), (1, 1), 1)
         and padding == (weight.shape[2] // 2,) * 2
         and winograd.is_quicker(images, weight)
+        and not is_watched()  # bounds, for one, must see a convolution as a convolution
     )
 
 
