@@ -107,3 +107,13 @@ def test_only_the_models_own_convolution_decides_a_verdict(monkeypatch):
     result = unshaken.evaluate(model, (images, labels), eps=1e-5, suite="quick", progress=False)
     assert calls
     assert result.robust.all()
+
+
+def test_the_compiler_is_shown_direct_convolutions():
+    graphs, runtime = [], Runtime(CPU, channels_last=True)
+    torch.compiler.reset()
+    forward = torch.compile(
+        runtime.forward, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    forward(runtime.arrange(wide_network()), runtime.place(torch.rand(16, 3, 8, 8)))
+    assert [node.target for node in graphs[0].graph.nodes].count(torch.conv2d) == 2

@@ -58,6 +58,7 @@ def _suits_winograd(
 ) -> bool:
     return (
         HAS_SLOW_ARITHMETIC
+        and not torch.compiler.is_compiling()  # it would unroll every row of tiles
         and images.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and images.ndim == weight.ndim == 4
