@@ -71,13 +71,20 @@ def test_the_average_starts_as_the_plain_mean_of_the_steps_since():
     assert_close(trainer.model[0].weight, torch.stack(seen[10:]).mean(0))
 
 
-def test_without_leeway_an_epoch_need_only_beat_the_one_that_is_held():
+@pytest.mark.parametrize(
+    ("before", "after", "kept"),
+    [
+        ([0.4, 0.385], [0.395, 0.39], 3),
+        ([0.35, 0.4], [0.37, 0.385, 0.39, 0.389], 5),  # a lucky epoch does not outlast the leeway
+        ([0.4, 0.385], [0.375], 2),  # nor is the leeway granted twice
+    ],
+)
+def test_once_the_leeway_ends_the_best_epoch_within_it_is_kept(before, after, kept):
     best, network = Best(), unshaken.Trainer(tiny_cnn(), eps=0.1, batches=1).network
-    for epoch, (robust, leeway) in enumerate(
-        [(0.4, 0.02), (0.385, 0.02), (0.395, 0), (0.39, 0)], 1
-    ):
-        best.consider(epoch, Score(0.8, robust, False), network, Selection(leeway=leeway))
-    assert best.epoch == 3
+    for epoch, robust in enumerate(before + after, 1):
+        selection = Selection(leeway=0.02 * (epoch <= len(before)))
+        best.consider(epoch, Score(0.8, robust, False), network, selection)
+    assert best.epoch == kept
 
 
 def test_the_best_live_weights_are_those_of_the_best_epoch(monkeypatch):

@@ -25,7 +25,7 @@ class Best:
     """The highest rank that any epoch has reached."""
     weights: dict[str, Tensor] | None = None
     own_rank: tuple[float, ...] = ()
-    """The rank of the kept epoch, which leeway may have left below the highest."""
+    """The rank that the kept epoch had to reach. It is the one to beat once the leeway ends."""
     temperature: float = 1.0
 
     def consider(self, epoch: int, score: Score, network: Network, selection: Selection) -> None:
@@ -33,7 +33,9 @@ class Best:
         rank = (not score.one_class, *figures)
         forgiven = (rank[0], rank[1] + selection.leeway, *rank[2:])
         if forgiven >= tuple(self.rank if selection.leeway else self.own_rank or self.rank):
-            self.epoch, self.rank, self.own_rank = epoch, max(rank, tuple(self.rank)), rank
+            self.epoch, self.rank = epoch, max(rank, tuple(self.rank))
+            lowered = (self.rank[0], self.rank[1] - selection.leeway, *self.rank[2:])
+            self.own_rank = lowered if selection.leeway else rank
             self.weights, self.temperature = (
                 snapshot(network.module.state_dict()),
                 score.temperature,
