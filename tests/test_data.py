@@ -12,7 +12,7 @@ from toys import patterns
 
 from unshaken import InputError
 from unshaken.data import Images, as_floats, image_buffer, images, named, open_data
-from unshaken.data.augment import crop, flip
+from unshaken.data.augment import crop, flip, zoom
 from unshaken.training.splits import hold_out, usual_validation_size
 
 X, Y = patterns(70, shape=(3, 6, 9))
@@ -156,6 +156,27 @@ def test_a_crop_is_a_window_of_the_zero_padded_image():
     assert {
         each.numpy().tobytes() for each in crop(image.expand(1500, -1, -1, -1), torch.rand(1500, 3))
     } == windows
+
+
+def test_a_zoom_is_a_window_inside_the_image():
+    """Each pixel holds its own position, so the result shows where the window lay."""
+    across = (torch.arange(40, dtype=torch.float64) + 0.5).expand(40, 40) / 40
+    draws = torch.rand(4000, 3)
+    seen = zoom(torch.stack([across, across.T]).expand(4000, -1, -1, -1), draws)
+    lines = torch.stack([seen[:, 0, 20], seen[:, 1, :, 20]], 1)[:, :, 4:-4]  # edges reflect
+    sides, centres = lines.diff().mean(2) * 40, lines.mean(2)
+    assert lines.diff(2).abs().max() < 1e-6
+    assert ((centres - 0.5).abs() + sides / 2).max() < 0.5 + 1e-6
+    area, aspect = sides.prod(1), sides[:, 0] / sides[:, 1]
+    assert 0.1999 < area.min() < 0.21 and 0.97 < area.max() < 1.0001
+    assert 0.7499 < aspect.min() < 0.76 and 1.32 < aspect.max() < 1.3334
+    together = torch.stack([area, aspect, *centres.T, draws[:, 0] < 0.5]).corrcoef()
+    assert together.triu(1).abs().max() < 0.05
+
+
+def test_a_zoom_of_bytes_is_that_of_their_floats():
+    pixels, draws = (X * 255).byte(), torch.rand(70, 3)
+    assert torch.equal(zoom(pixels, draws), zoom(pixels / 255, draws))
 
 
 def test_a_flip_mirrors_about_half():

@@ -54,7 +54,8 @@ def test_cuda_and_apples_gpus_have_a_kernel_for_every_call(has_kernel, victim, m
             unshaken.train(
                 tiny_cnn(), (IMAGES, LABELS), method=method, teacher=teacher_for(method), **options
             )
-        unshaken.train("resnet18-x0.1", (IMAGES, LABELS), augment="crop-flip", **options)
+        for augment in "crop-flip", "zoom-flip":
+            unshaken.train("resnet18-x0.1", (IMAGES, LABELS), augment=augment, **options)
         for norm, eps in ("linf", 0.1), ("l2", 1.0):
             brief = [
                 attacks.named(name, steps=2)

@@ -18,7 +18,7 @@ from toys import Around, codes, patterns, save_folder, tiny_cnn
 
 import unshaken
 from unshaken.data import Images, open_data
-from unshaken.data.mirroring import mirroring_is_safe
+from unshaken.data.invariance import mirroring_is_safe, zooming_is_safe
 from unshaken.models import ModelSpec, Standardised
 from unshaken.models.calibration import fit_temperature
 
@@ -243,6 +243,35 @@ def test_mirroring_is_safe_on_cifar_until_two_classes_are_arrows(real_data):
         pixels[row, :, top : top + 10, left : left + 10] = arrow.flip(1) if row % 2 else arrow
         labels[row] = 10 + row % 2
     assert not mirroring_is_safe(Images(pixels, labels))
+
+
+def tinted(side, count=120):
+    """Noise whose colour is its class, in any part of the image."""
+    pixels, labels = 0.7 * torch.rand(count, 3, side, side), torch.arange(count) % 3
+    return pixels + 0.3 * F.one_hot(labels)[:, :, None, None], labels
+
+
+@pytest.mark.parametrize(
+    ("side", "fine_tune", "augment"),
+    [(96, True, "zoom-flip"), (96, False, "widening"), (64, True, "shift-flip")],
+)
+def test_fine_tuning_zooms_into_a_few_large_photos(side, fine_tune, augment):
+    options = QUICK | {"epochs": 1, "fine_tune": fine_tune}
+    assert unshaken.train("small-cnn", tinted(side), **options).config.augment == augment
+
+
+def test_zooming_is_left_out_where_it_would_cut_off_the_class():
+    pixels, labels = tinted(96, 240)
+    assert zooming_is_safe(Images(pixels, labels))
+    marked = torch.arange(240) % 2 * (labels == 0) == 1
+    pixels[marked, :, :12] = 1  # a fourth class, which shows only along the top edge
+    assert not zooming_is_safe(Images(pixels, labels.masked_fill(marked, 3)))
+
+
+def test_zooming_is_left_out_where_the_class_is_a_size():
+    labels, offsets = torch.arange(240) % 2, torch.arange(96) - 47.5
+    discs = offsets.hypot(offsets[:, None]) < 18 + 8 * labels.view(-1, 1, 1, 1)
+    assert not zooming_is_safe(Images(0.3 * torch.rand(240, 3, 96, 96) + 0.7 * discs, labels))
 
 
 def glyphs(count, seed=0):

@@ -10,10 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unshaken.data.images import as_floats
 from unshaken.threats import per_image
 
 DRAWS = 3  # per image
 FROM_FILES = "resized-crop"  # decoding threads do the crop, so only the flip is left
+LEAST_AREA, WIDEST_ASPECT = 0.2, 4 / 3  # of a zoom's window
 
 Augmentation = Callable[[Tensor, Tensor], Tensor]
 
@@ -32,6 +34,19 @@ def crop(images: Tensor, draws: Tensor, part: int = 8) -> Tensor:
     return windows[torch.arange(count, device=images.device), :, top, left]
 
 
+def zoom(images: Tensor, draws: Tensor) -> Tensor:
+    """Enlarge a random window to the whole image (Szegedy et al., 2015). It returns floats."""
+    # A flip uses only the first bit of its draw, and the later bits are independent of it.
+    area, aspect = (draws[:, 0] * 2 % 1, draws[:, 0] * 2**12 % 1)
+    area, aspect = LEAST_AREA + (1 - LEAST_AREA) * area, WIDEST_ASPECT ** (2 * aspect - 1)
+    sides = torch.stack([area * aspect, area / aspect], 1).sqrt().clamp(max=1)
+    centres = (2 * draws[:, 1:] - 1) * (1 - sides)
+    images = as_floats(images, torch.promote_types(images.dtype, torch.float32))
+    windows = torch.cat([sides.diag_embed(), centres[:, :, None]], 2).to(images)
+    grid = F.affine_grid(windows, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+
+
 AUGMENTATIONS: dict[str, Augmentation] = {
     "none": lambda images, _: images,
     "flip": flip,
@@ -39,6 +54,8 @@ AUGMENTATIONS: dict[str, Augmentation] = {
     "crop-flip": lambda images, draws: flip(crop(images, draws), draws),
     "shift": lambda images, draws: crop(images, draws, 16),
     "shift-flip": lambda images, draws: flip(crop(images, draws, 16), draws),
+    "zoom": zoom,
+    "zoom-flip": lambda images, draws: flip(zoom(images, draws), draws),
     FROM_FILES: flip,
 }
 WIDER = {"widening": ("shift-flip", "crop-flip"), "widening-no-flip": ("shift", "crop")}

@@ -9,7 +9,7 @@ from unshaken import models
 from unshaken.config import Config, ResolvedConfig
 from unshaken.data import Images, Source
 from unshaken.data.augment import AUGMENTATIONS, FROM_FILES, usual_augmentation
-from unshaken.data.mirroring import mirroring_is_safe
+from unshaken.data.invariance import mirroring_is_safe, zooming_is_safe
 from unshaken.distributed import World
 from unshaken.errors import InputError, choose
 from unshaken.methods.method import Method
@@ -20,6 +20,8 @@ from unshaken.runs.loading import built_in_model
 from unshaken.training import sizing
 from unshaken.training.splits import Splits
 from unshaken.user_code import portable
+
+FEW_PHOTOS, LEAST_SIDE_TO_ZOOM = 2000, 96
 
 
 def from_names(config: Config, source: Source, from_scratch: bool) -> Config:
@@ -75,13 +77,17 @@ def with_usual_model(
     return config.but(model=world.on_leader(choose_network), activation=config.activation or usual)
 
 
-def augmentation(source: Source, images: Images, method: Method) -> str:
-    return usual_augmentation(
-        images.shape,
-        method.light_augmentation,
-        any(part.widens_augmentation for part in method.parts().values()),
-        lambda: source.usual.get("mirror") or mirroring_is_safe(images),
-    )
+def augmentation(source: Source, images: Images, method: Method, fine_tuned: bool) -> str:
+    def may_mirror() -> bool:
+        return source.usual.get("mirror") or mirroring_is_safe(images)
+
+    # A pretrained network learns a few photos by heart within a few epochs, however they shift.
+    channels, *sides = images.shape
+    few_photos = channels == 3 and min(sides) >= LEAST_SIDE_TO_ZOOM and len(images) <= FEW_PHOTOS
+    if fine_tuned and few_photos and zooming_is_safe(images):
+        return "zoom-flip" if may_mirror() else "zoom"
+    widens = any(part.widens_augmentation for part in method.parts().values())
+    return usual_augmentation(images.shape, method.light_augmentation, widens, may_mirror)
 
 
 def _named_augmentation(config: Config, source: Source) -> str | None:

@@ -125,7 +125,7 @@ def make_plan(
     )
     runtime = Runtime.tuned(model, example, config.precision)
     runtime = replace(runtime, micro_batch_size=config.micro_batch_size)
-    usual_augmentation = partial(defaults.augmentation, source, splits.training, method)
+    usual_augmentation = partial(defaults.augmentation, source, splits.training, method, pretrained)
     chosen = {
         "format": FORMAT,
         "model": config.model or FROM_PYTHON,
