@@ -156,3 +156,16 @@ def test_the_fine_tuning_rate_follows_the_size_of_the_weights(norm, size, lr):
     assert (
         unshaken.train(model, (images, labels), eps=0.05, epochs=1, fine_tune=True).config.lr == lr
     )
+
+
+def test_a_fine_tuning_run_resumes_with_the_defaults_that_it_began_with(monkeypatch):
+    def stop(epoch):
+        raise KeyboardInterrupt
+
+    data, method = patterns(64), unshaken.method("fast", calibrate=False)
+    options = {"eps": 0.05, "epochs": 2, "fine_tune": True, "progress": False}
+    with monkeypatch.context() as earlier, pytest.raises(KeyboardInterrupt):
+        earlier.setattr("unshaken.training.fine_tuning.WARMUP", 0.3)
+        unshaken.train("small-cnn", data, method=method, callbacks=stop, out="run", **options)
+    run = unshaken.resume("run", data=data, method=method, progress=False)
+    assert len(run.history) == 2 and run.config.parts["warmup"] == 0.3

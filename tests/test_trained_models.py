@@ -260,6 +260,26 @@ def test_fine_tuning_zooms_into_a_few_large_photos(side, fine_tune, augment):
     assert unshaken.train("small-cnn", tinted(side), **options).config.augment == augment
 
 
+@pytest.mark.parametrize(
+    ("side", "options", "overshoot"),
+    [
+        (224, {}, 2),
+        (168, {}, 1.5),
+        (96, {}, 1.1),
+        (224, {"eps": "5/255"}, 1.6),
+        (224, {"eps": "8/255"}, 1.1),
+        (224, {"norm": "l2"}, 1.1),
+        (224, {"fine_tune": False}, 1.1),
+        (224, {"method": "fbf"}, 1),
+        (224, {"method": unshaken.method("fast", overshoot=1.2)}, 1.2),
+    ],
+)
+def test_a_few_large_photos_are_fine_tuned_at_a_larger_budget(side, options, overshoot):
+    options = QUICK | {"epochs": 1, "fine_tune": True, "eps": "4/255", "augment": "none"} | options
+    run = unshaken.train("small-cnn", tinted(side, 12), val=3, **options)
+    assert run.config.parts["overshoot"] == overshoot
+
+
 def test_zooming_is_left_out_where_it_would_cut_off_the_class():
     pixels, labels = tinted(96, 240)
     assert zooming_is_safe(Images(pixels, labels))

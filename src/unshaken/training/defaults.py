@@ -18,10 +18,9 @@ from unshaken.runs import RunFolder, RunInfo, is_run
 from unshaken.runs.folder import run_of
 from unshaken.runs.loading import built_in_model
 from unshaken.training import sizing
+from unshaken.training.fine_tuning import are_few_photos
 from unshaken.training.splits import Splits
 from unshaken.user_code import portable
-
-FEW_PHOTOS, LEAST_SIDE_TO_ZOOM = 2000, 96
 
 
 def from_names(config: Config, source: Source, from_scratch: bool) -> Config:
@@ -81,10 +80,7 @@ def augmentation(source: Source, images: Images, method: Method, fine_tuned: boo
     def may_mirror() -> bool:
         return source.usual.get("mirror") or mirroring_is_safe(images)
 
-    # A pretrained network learns a few photos by heart within a few epochs, however they shift.
-    channels, *sides = images.shape
-    few_photos = channels == 3 and min(sides) >= LEAST_SIDE_TO_ZOOM and len(images) <= FEW_PHOTOS
-    if fine_tuned and few_photos and zooming_is_safe(images):
+    if fine_tuned and are_few_photos(images) and zooming_is_safe(images):
         return "zoom-flip" if may_mirror() else "zoom"
     widens = any(part.widens_augmentation for part in method.parts().values())
     return usual_augmentation(images.shape, method.light_augmentation, widens, may_mirror)

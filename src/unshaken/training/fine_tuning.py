@@ -1,6 +1,8 @@
 """Defaults for a pretrained network, which a full-strength attack would make forget everything."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +14,13 @@ from unshaken.methods.method import Method
 from unshaken.methods.parts.perturbation import perturbable
 from unshaken.runtime import Runtime, evaluation_mode
 from unshaken.runtime.hardware import at_least_two
+from unshaken.threats import Threat
 from unshaken.training.splits import Splits
 
-ADAPTED = "lr", "batch_size", "clean_start", "warmup", "watchdog", "guard", "loss", "selection"
+ADAPTED = (
+    *("lr", "batch_size", "clean_start", "warmup", "overshoot"),
+    *("watchdog", "guard", "loss", "selection"),
+)
 WARMUP = 0.5
 LEAST_BATCHES = 12  # in an epoch, so that a few hundred photos give enough steps
 # Muon's and Adam's rate, as a share of the weights' own size, which differs tenfold between
@@ -23,9 +29,18 @@ RELATIVE_LR, RELATIVE_LR_WITHOUT_BATCH_NORM = 0.08, 0.01
 SGD_SHARE = 0.1
 HEAD_IMAGES, HEAD_BATCH = 1024, 16
 ABSENT_LOGIT = -20.0  # for the outputs of a kept head that no image has
+FEW_PHOTOS, LEAST_PHOTO_SIDE = 2000, 96
+# The overshoot grows with the photos' side, up to these limits on it and on the Linf budget.
+MOST_OVERSHOOT, SIDE_AT_MOST_OVERSHOOT, MOST_TRAINING_EPS = 2, 224, 8 / 255
 
 
-def adapted(method: Method, model: nn.Module, splits: Splits) -> Method:
+def are_few_photos(images: Images) -> bool:
+    """A pretrained network learns these by heart within a few epochs."""
+    channels, *sides = images.shape
+    return channels == 3 and min(sides) >= LEAST_PHOTO_SIDE and len(images) <= FEW_PHOTOS
+
+
+def adapted(method: Method, model: nn.Module, splits: Splits, threats: Sequence[Threat]) -> Method:
     batch_size = 2 ** round(math.log2(max(16, len(splits.training) / LEAST_BATCHES)))
     # Two standard errors, at their largest: the luckiest of many epochs gains about that much.
     chance = round(1 / math.sqrt(len(splits.validation)), 3)
@@ -34,12 +49,19 @@ def adapted(method: Method, model: nn.Module, splits: Splits) -> Method:
         batch_size=min(method.batch_size, batch_size),
         clean_start=0,
         warmup=WARMUP,
+        overshoot=_overshoot(method, splits, threats),
         # Any cheap attack falls short on a network that has no robustness to lose yet.
         watchdog=method.watchdog and method.watchdog.but(begins=1),
         guard=None,
         loss=method.fine_tuning_loss or method.loss,
         selection=method.selection.but(leeway=max(method.selection.leeway, chance)),
     )
+
+
+def as_begun(method: Method, saved_parts: Mapping[str, Any]) -> Method:
+    """A resumed run keeps the defaults of the version that began it. A loss may hold code."""
+    kept = (saved_parts.keys() & ADAPTED) - {"loss"}
+    return method.with_defaults(**{key: saved_parts[key] for key in kept})
 
 
 @torch.no_grad()
@@ -75,6 +97,19 @@ def start_head(model: nn.Module, images: Images, runtime: Runtime, dtype: torch.
         head.weight.copy_(weight)
         absent = labels.bincount(minlength=classes) == 0
         head.bias.copy_((-weight @ centre).masked_fill(absent, ABSENT_LOGIT))
+
+
+def _overshoot(method: Method, splits: Splits, threats: Sequence[Threat]) -> float:
+    """The larger the photos, the easier they are to fit within eps, so the attack gets more."""
+    only_linf = all(threat.norm == "linf" and threat.eps for threat in threats)
+    # A method with no loss for fine-tuning is a published one, or trains for certificates.
+    if splits.extra or not (
+        method.fine_tuning_loss and only_linf and are_few_photos(splits.training)
+    ):
+        return method.overshoot
+    by_side = MOST_OVERSHOOT * min(1, min(splits.training.shape[1:]) / SIDE_AT_MOST_OVERSHOOT)
+    by_budget = MOST_TRAINING_EPS / max(threat.eps for threat in threats)
+    return max(method.overshoot, round(min(by_side, by_budget), 2))
 
 
 def _learning_rate(method: Method, model: nn.Module) -> float:

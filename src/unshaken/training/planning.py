@@ -105,7 +105,9 @@ def make_plan(
     if (pretrained := config.fine_tune) is None:
         pretrained = spec.pretrained or looks_trained(model)
     if pretrained:
-        method = with_changes(fine_tuning.adapted(base, model, splits), config, method_is_given)
+        base = fine_tuning.as_begun(base, config.parts) if resumed else base
+        base = fine_tuning.adapted(base, model, splits, threats)
+        method = with_changes(base, config, method_is_given)
     hashes = splits.hashes() | {"model": models.digest(model)}
     hashes |= {"teacher": models.digest(teacher.network.module)} if teacher else {}
     hashes |= method_hashes(config, method, method_is_given)

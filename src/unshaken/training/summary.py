@@ -28,6 +28,9 @@ def summary(plan: Plan) -> str:
         ],
         "threat": [
             *plan.threats,
+            config.fine_tune
+            and method.overshoot != 1
+            and f"trained at {method.overshoot:g} times that",
             method.warmup and f"reached after {method.warmup:.0%} of the run",
         ],
         "method": [
