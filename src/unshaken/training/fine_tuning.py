@@ -101,7 +101,7 @@ def start_head(model: nn.Module, images: Images, runtime: Runtime, dtype: torch.
 
 def _overshoot(method: Method, splits: Splits, threats: Sequence[Threat]) -> float:
     """The larger the photos, the easier they are to fit within eps, so the attack gets more."""
-    only_linf = all(threat.norm == "linf" and threat.eps for threat in threats)
+    only_linf = all(threat.geometry.order == math.inf and threat.eps for threat in threats)
     # A method with no loss for fine-tuning is a published one, or trains for certificates.
     if splits.extra or not (
         method.fine_tuning_loss and only_linf and are_few_photos(splits.training)
