@@ -15,7 +15,8 @@ from unshaken.threats import per_image
 
 DRAWS = 3  # per image
 FROM_FILES = "resized-crop"  # decoding threads do the crop, so only the flip is left
-LEAST_AREA, WIDEST_ASPECT = 0.2, 4 / 3  # of a zoom's window
+LEAST_AREA = 0.2  # of a zoom's window
+WIDEST_ASPECT = 4 / 3  # of that window, and of a crop from a file
 
 Augmentation = Callable[[Tensor, Tensor], Tensor]
 

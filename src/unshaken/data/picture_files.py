@@ -20,6 +20,7 @@ from PIL import Image
 from torch import Tensor
 
 from unshaken.data import decoding
+from unshaken.data.augment import WIDEST_ASPECT
 from unshaken.data.decoding import UnreadableError
 from unshaken.data.image_buffer import ImageBuffer
 from unshaken.data.images import Images, Rows, block_size, fingerprint
@@ -33,7 +34,7 @@ T = TypeVar("T")
 SURVEYED = 256  # pictures whose headers decide the default size
 USUAL_SIDE, LARGEST_OWN_SIDE = 224, 512
 OVERSAMPLING = 3  # decode JPEGs at this multiple of the target size, so fast decoding barely shows
-CROP_AREA, CROP_ASPECT = (0.08, 1.0), 4 / 3
+CROP_AREA = 0.08, 1.0
 
 
 class Pictures:
@@ -190,7 +191,7 @@ def _random_box(width: int, height: int, rng: random.Random) -> Box | None:
     """Draw ImageNet's usual crop (Szegedy et al., 2015), or None if ten tries do not fit."""
     for _ in range(10):
         area = width * height * rng.uniform(*CROP_AREA)
-        aspect = CROP_ASPECT ** rng.uniform(-1, 1)
+        aspect = WIDEST_ASPECT ** rng.uniform(-1, 1)
         across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
         if across < width and down < height:
             left, top = rng.uniform(0, width - across), rng.uniform(0, height - down)
