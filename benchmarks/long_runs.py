@@ -1,6 +1,6 @@
 """What `fast` delivers from many epochs on few images, with and without its guard on overfitting.
 
-A small network on a part of the data stands in for a large one in minutes on a GPU.
+A narrow ResNet-18 on a tenth of CIFAR-10 stands in for the full one in minutes on a GPU.
 """
 
 from common import BUDGETS, arguments, load, table
@@ -15,14 +15,13 @@ ARMS = {
 
 
 def main():
-    sizes = {"training": 5000, "epochs": 32, "images": 10_000}
-    arms = ["unguarded", "guarded"]
-    args = arguments(__doc__, set="cifar10", model="quick-resnet-24", arms=arms, seed=1, **sizes)
-    images, labels = load(args.data, args.set, "train")
+    sizes = {"training": 5000, "epochs": 48, "images": 2000}
+    args = arguments(__doc__, model="resnet18-x0.25", arms=[*ARMS], seed=1, **sizes)
+    images, labels = load(args.data, "cifar10", "train")
     training, val = (
         (images[rows], labels[rows]) for rows in (slice(args.training), slice(-1000, None))
     )
-    test, eps = load(args.data, args.set, "test", args.images), BUDGETS[args.set]
+    test, eps = load(args.data, "cifar10", "test", args.images), BUDGETS["cifar10"]
     options = {"val": val, "eps": eps, "epochs": args.epochs, "seed": args.seed, "progress": False}
     row = table("Run", "Best epoch", "Clean", "Robust")
     for arm in args.arms:

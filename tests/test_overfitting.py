@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -10,10 +9,8 @@ from toys import patterns, same_weights, tiny_cnn, untimed
 
 import unshaken
 from unshaken.methods.parts import Guard, Selection
-from unshaken.runs import RunFolder
 from unshaken.training import validation
 from unshaken.training.best_epoch import Best
-from unshaken.training.method_choice import saved_method
 from unshaken.training.validation import Score
 
 SHAPE = (3, 32, 32)
@@ -46,18 +43,6 @@ def history(gaps, rates=None):
 )
 def test_the_onset_takes_a_lasting_gap_while_the_rate_is_still_high(rows, onset):
     assert getattr(Guard().onset(rows), "epochs_done", None) == onset
-
-
-@pytest.mark.parametrize("sampling_error", [-0.015, 0, 0.03])
-def test_a_gap_that_opens_as_the_rate_falls_is_caught_midway(sampling_error):
-    """On all of CIFAR-10 the gap passes 10 points only when the rate is nearly spent."""
-    rates = np.linspace(1, 0, 36)
-    gaps = np.interp(rates, [0, 0.13, 0.2, 0.45, 0.7], [0.17, 0.1, 0.07, 0.05, 0.035])
-    assert 0.2 < Guard().onset(history(gaps + sampling_error, [*rates])).lr < 0.7
-
-
-def test_a_small_gap_is_no_alarm_at_any_rate():
-    assert Guard().onset(history([0.045] * 36, [*np.linspace(1, 0, 36)])) is None
 
 
 def test_a_run_that_does_not_overfit_knows_nothing_of_it():
@@ -131,15 +116,6 @@ def test_a_run_saved_before_the_guard_existed_resumes_without_it():
     assert "  guard: null\n" in text and config.write_text(text.replace("  guard: null\n", ""))
     resumed = unshaken.resume("run", model=tiny_cnn(3, SHAPE), data=NOISE, val=VAL)
     assert untimed(resumed.history) == untimed(train(NOISE, **UNGUARDED).history)
-
-
-def test_a_run_saved_with_a_fixed_limit_keeps_it():
-    train(NOISE, epochs=1, out="run")
-    rows = history([0.07] * 36, [*np.linspace(1, 0, 36)])
-    assert saved_method(RunFolder("run").config()).guard.onset(rows)
-    text = (config := Path("run/config.yaml")).read_text()
-    config.write_text(text.replace(", late_share: 0.5", ""))
-    assert saved_method(RunFolder("run").config()).guard.onset(rows) is None
 
 
 @pytest.mark.parametrize("epochs_averaged", [0, 1])

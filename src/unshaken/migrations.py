@@ -26,8 +26,6 @@ def config(values: Stored) -> Stored:
     if "format" in values and isinstance(values.get("parts"), dict):
         absent = dict.fromkeys(("guard", "fine_tuning_loss", "gpu_activation"))
         values["parts"] = absent | {"calibrate": False, "clean_start": 0.0} | values["parts"]
-        if isinstance(guard := values["parts"]["guard"], dict):
-            values["parts"]["guard"] = {"late_share": 1.0} | guard
         # Only hub models were fine-tuned, unless they began without weights.
         hub, _, name = str(values.get("model")).partition(":")
         trained = bool(values.get("weights")) or not name.endswith(".untrained")

@@ -27,10 +27,6 @@ class Guard(Part):
 
     gap: Proportion = 0.1
     """How far training accuracy must lie above the validation images' robust accuracy."""
-    # Most of the gap opens when the rate is nearly spent, too late to act. A low limit throughout
-    # would let a small validation set's noise stop the rate near its peak.
-    late_share: Proportion = 0.5
-    """That limit falls in step with the learning rate, down to this share of `gap`."""
     widens_augmentation: ClassVar[bool] = True
 
     def build(self, context: Context) -> Hook:
@@ -40,9 +36,8 @@ class Guard(Part):
         for done in range(max(FIRST_EPOCH, since), len(history) + 1):
             recent = history[done - EPOCHS_OF_EVIDENCE : done]
             gap = fmean(row["train_accuracy"] - row["val_robust_accuracy"] for row in recent)
-            rate, peak = recent[-1]["lr"], max(row["lr"] for row in islice(history, done))
-            in_time = recent[-2]["lr"] >= rate >= LEAST_RATE * peak > 0
-            if in_time and gap > self.gap * max(self.late_share, rate / peak):
+            rate, rates = recent[-1]["lr"], (row["lr"] for row in islice(history, done))
+            if gap > self.gap and recent[-2]["lr"] >= rate >= LEAST_RATE * max(rates):
                 return Onset(done, rate)
         return None
 
